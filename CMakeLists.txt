@@ -1,0 +1,40 @@
+cmake_minimum_required(VERSION 3.25)
+project(tensord VERSION 0.1.0 LANGUAGES C CXX
+        DESCRIPTION "Serves model checkpoints to many workers from one copy in memory")
+
+option(TENSORD_TESTS "Build the tests, the examples and the benchmarks" ON)
+set(TENSORD_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as address,undefined")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+# GCC 12 reports an overlap in std::string's own operator+ that cannot happen.
+add_compile_options(-Wall -Wextra $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
+add_link_options(-Wl,--as-needed)
+if(TENSORD_SANITIZE)
+  add_compile_options(-fsanitize=${TENSORD_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  add_link_options(-fsanitize=${TENSORD_SANITIZE})
+endif()
+
+include(GNUInstallDirs)
+find_package(PkgConfig REQUIRED)
+find_package(Threads REQUIRED)
+find_package(Boost 1.81 CONFIG REQUIRED)
+find_package(fmt REQUIRED)
+
+add_subdirectory(store)
+if(TENSORD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

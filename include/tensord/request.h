@@ -1,0 +1,44 @@
+// How a batch says what it wants.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tensord/dtype.h"
+#include "tensord/slice.h"
+
+namespace tensord {
+
+/// One tensor, by name.
+struct Request {
+  std::string name{};
+  /// f32, f16 or bf16. By default, the stored dtype.
+  std::optional<DType> dtype{};
+  /// At most one of these two.
+  Slice slice{};
+  std::optional<Shard> shard{};
+};
+
+struct ShardRule {
+  std::string glob;
+  Shard shard;
+};
+
+/// Many tensors, by pattern. Globs are the shell's, and `*` matches dots too.
+struct Filter {
+  /// What floating and quantised tensors are cast to. By default they keep the stored dtype.
+  std::optional<DType> dtype{};
+  /// A tensor must match one of these, if there are any, and none of `exclude`.
+  std::vector<std::string> include{};
+  std::vector<std::string> exclude{};
+  /// The first rule that matches a tensor shards it. Other tensors come whole.
+  std::vector<ShardRule> shards{};
+  /// Casts integers and bools too.
+  bool cast_integers = false;
+  /// Leaves out the helper nodes of an ONNX export: names that start with "/" or contain
+  /// "Constant" or "Unsqueeze".
+  bool drop_onnx_helpers = false;
+};
+
+}  // namespace tensord

@@ -1,0 +1,28 @@
+find_package(hwy REQUIRED)
+find_package(simdjson REQUIRED)
+pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
+
+# Dtypes, slices and kernels: all that a remote client needs of the store.
+add_library(tensord_tensor STATIC
+  tensor/convert.cc
+  tensor/dtype.cc
+  tensor/fail.cc
+  tensor/kernels.cc
+  tensor/selection.cc
+  tensor/slice.cc
+  tensor/text.cc
+  os/fd.cc)
+target_include_directories(tensord_tensor PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(tensord_tensor PUBLIC fmt::fmt PRIVATE hwy::hwy simdjson::simdjson)
+# A fused multiply-add would round differently from the formats' own readers.
+target_compile_options(tensord_tensor PRIVATE -ffp-contract=off)
+set_source_files_properties(tensor/kernels.cc PROPERTIES COMPILE_OPTIONS -O3)
+
+add_subdirectory(format)
+
+add_library(tensord_store STATIC
+  fill.cc
+  plan.cc)
+target_link_libraries(tensord_store
+  PUBLIC tensord_format
+  PRIVATE Boost::headers PkgConfig::xxhash Threads::Threads)

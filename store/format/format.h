@@ -1,0 +1,53 @@
+// Bytes in, index out. A format is one file in this folder and one line in format.cc's table.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "store/format/index.h"
+
+namespace tensord {
+
+/// One file of a checkpoint. Its bytes and its descriptor last as long as the index.
+///
+/// The bytes are a mapping of a file that others can change, or cut short, which turns them to
+/// zeros. The store notices and discards the result, but a reader must stay within bounds even so:
+/// it copies a length out before it checks and uses it.
+struct Input {
+  /// As the user or the shard index named it, without its folder for the main file.
+  std::string name;
+  Bytes bytes;
+  /// For Entry::file. The main file is 0.
+  std::uint32_t number = 0;
+  int descriptor = -1;
+};
+
+/// The folder that holds the main file, from which a reader opens the other shards.
+class Siblings {
+ public:
+  virtual ~Siblings() = default;
+
+  virtual Input open(const std::string& name) = 0;
+
+  /// The bytes of every file opened so far, by number.
+  virtual std::vector<Bytes> opened() const = 0;
+};
+
+struct Format {
+  std::string_view name;
+  /// Looks at a few bytes, never at the name.
+  bool (*recognises)(Bytes bytes);
+  /// Throws without naming the file, which the caller adds.
+  Contents (*read)(const Input& input, Siblings& siblings);
+};
+
+/// The format that `bytes` appear to be in, if any.
+const Format* recognise(Bytes bytes);
+
+/// Reads a file in any format but a shard index. If it is none, the error says what it is.
+Contents read_shard(const Input& input, Siblings& siblings);
+
+/// Reads and validates the checkpoint whose main file is `input`.
+Index read_index(const Input& input, Siblings& siblings);
+
+}  // namespace tensord

@@ -1,0 +1,209 @@
+#include "store/format/index.h"
+
+#include <algorithm>
+#include <boost/unordered/unordered_flat_map.hpp>
+#include <numeric>
+#include <tuple>
+
+#include "store/format/suggest.h"
+#include "store/tensor/fail.h"
+#include "store/tensor/text.h"
+
+namespace tensord {
+namespace {
+
+/// Strides that say no more than row-major does are dropped, which opens the fast paths.
+void drop_plain_strides(Entry& entry) {
+  std::int64_t expected = 1;
+  for (std::size_t dim = entry.strides.size(); dim-- > 0;) {
+    if (entry.shape[dim] == 1) entry.strides[dim] = expected;
+    if (entry.strides[dim] != expected) return;
+    expected *= entry.shape[dim];
+  }
+  entry.strides.clear();
+}
+
+void validate(Entry& entry, std::span<const Bytes> files) {
+  const DTypeInfo& type = info(entry.dtype);
+  if (entry.name.size() > kMaxNameBytes || entry.shape.size() > kMaxRank) {
+    fail(ErrorCode::limit, "is past the limit of {} bytes in a name or {} dimensions",
+         kMaxNameBytes, kMaxRank);
+  }
+  if (element_count(entry.shape) % type.block_length != 0) {
+    fail(ErrorCode::bad_checkpoint, "has the shape {}, which is not whole blocks of {}",
+         shape_text(entry.shape), type.name);
+  }
+  const std::uint64_t bytes = byte_size(entry.dtype, element_span(entry));
+  drop_plain_strides(entry);
+  if (bytes == 0) {
+    entry.strides.clear();
+    entry.unpacker.reset();
+    entry.offset = std::min<std::uint64_t>(entry.offset, files[entry.file].size());
+  }
+  if (type.block_bytes == 1) entry.big_endian = false;
+  if (type.block_length > 1 && (!entry.strides.empty() || entry.unpacker || entry.big_endian)) {
+    fail(ErrorCode::unsupported, "is {}, which must be contiguous and little-endian", type.name);
+  }
+  if (const Affine* affine = entry.affine.get()) {
+    const bool fits = !affine->axis || *affine->axis < entry.shape.size();
+    const std::int64_t channels = fits && affine->axis ? entry.shape[*affine->axis] : 1;
+    if (!fits || std::ssize(affine->scales) != channels ||
+        std::ssize(affine->zero_points) != channels) {
+      fail(ErrorCode::bad_checkpoint, "has scales or zero points that do not fit its shape");
+    }
+  }
+  const std::uint64_t size = files[entry.file].size();
+  if (!entry.unpacker && (entry.offset > size || bytes > size - entry.offset)) {
+    fail(ErrorCode::bad_checkpoint,
+         "has {} bytes from byte {}, but the file has {}. Is the download incomplete?",
+         with_commas(bytes), with_commas(entry.offset), with_commas(size));
+  }
+}
+
+void make_utf8(std::string& text) {
+  if (!is_utf8(text)) text = as_utf8(text);
+}
+
+auto position(const Entry& e) { return std::tie(e.file, e.unpacker, e.offset); }
+
+auto encoding(const Entry& e) {
+  return std::tie(e.dtype, e.shape, e.strides, e.affine, e.big_endian, e.negate, e.conjugate);
+}
+
+}  // namespace
+
+std::int64_t element_span(const Entry& entry) {
+  const std::int64_t count = element_count(entry.shape);
+  if (entry.strides.empty()) return count;
+  if (entry.strides.size() != entry.shape.size()) {
+    fail(ErrorCode::bad_checkpoint, "the strides {} do not fit the shape {}",
+         shape_text(entry.strides), shape_text(entry.shape));
+  }
+  if (count == 0) return 0;
+  std::int64_t span = 1;
+  for (std::size_t dim = 0; dim < entry.shape.size(); ++dim) {
+    span += element_count(Shape{entry.shape[dim] - 1, entry.strides[dim]});
+    span = element_count(Shape{span});
+  }
+  return span;
+}
+
+struct Index::Names {
+  boost::unordered_flat_map<std::string_view, std::uint32_t, std::hash<std::string_view>> numbers;
+};
+
+Index::Index(std::string format, Contents contents, std::span<const Bytes> files)
+    : format_(std::move(format)), contents_(std::move(contents)) {
+  if (contents_.entries.size() + contents_.skipped.size() > kMaxTensors) {
+    fail(ErrorCode::limit, "it has more than {} tensors, the limit", with_commas(kMaxTensors));
+  }
+  for (Entry& entry : contents_.entries) {
+    try {
+      validate(entry, files);
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::invalid_argument) {
+        fail(error.code(), "{} {}", quote(entry.name), error.what());
+      }
+      fail(ErrorCode::bad_checkpoint, "{}: {}", quote(entry.name), error.what());
+    }
+  }
+  for (SkippedEntry& skipped : contents_.skipped) {
+    make_utf8(skipped.name);
+    make_utf8(skipped.reason);
+  }
+  std::map<std::string, std::string> metadata;
+  for (const auto& [key, value] : contents_.metadata) metadata[as_utf8(key)] = as_utf8(value);
+  contents_.metadata = std::move(metadata);
+  name_entries();
+  order_entries();
+  find_aliases();
+}
+
+Index::Index(std::string format, Contents contents, std::vector<std::uint32_t> originals)
+    : format_(std::move(format)), contents_(std::move(contents)), originals_(std::move(originals)) {
+  name_entries();
+  order_entries();
+}
+
+Index::Index(Index&&) noexcept = default;
+Index::~Index() = default;
+
+void Index::name_entries() {
+  names_ = std::make_unique<Names>();
+  auto& numbers = names_->numbers;
+  numbers.reserve(size());
+  // Every name that the file gives is placed before any that is made up.
+  std::vector<std::uint32_t> repeats;
+  for (std::uint32_t number = 0; number < size(); ++number) {
+    std::string& name = contents_.entries[number].name;
+    make_utf8(name);
+    if (!numbers.emplace(name, number).second) repeats.push_back(number);
+  }
+  std::map<std::string, int> repeated;
+  for (const std::uint32_t number : repeats) {
+    std::string& name = contents_.entries[number].name;
+    const std::string given = name;
+    do {
+      name = fmt::format("{}#{}", given, 2 + repeated[given]++);
+    } while (!numbers.emplace(name, number).second);
+  }
+}
+
+void Index::order_entries() {
+  in_file_order_.resize(size());
+  std::iota(in_file_order_.begin(), in_file_order_.end(), 0);
+  // Unpackers are ordered by their first use, which unlike their addresses is repeatable.
+  std::map<const Unpacker*, std::size_t> uses{{nullptr, 0}};
+  std::vector<std::tuple<std::uint32_t, std::size_t, std::uint64_t>> keys;
+  keys.reserve(size());
+  for (const Entry& entry : contents_.entries) {
+    const std::size_t use = uses.try_emplace(entry.unpacker.get(), uses.size()).first->second;
+    keys.emplace_back(entry.file, use, entry.offset);
+  }
+  if (!std::ranges::is_sorted(keys)) {
+    std::ranges::stable_sort(in_file_order_, {}, [&](std::uint32_t n) { return keys[n]; });
+  }
+  places_.resize(size());
+  for (std::uint32_t place = 0; place < size(); ++place) places_[in_file_order_[place]] = place;
+}
+
+void Index::find_aliases() {
+  originals_.resize(size());
+  std::iota(originals_.begin(), originals_.end(), 0);
+  const auto& entries = contents_.entries;
+  const auto by_encoding = [&](std::uint32_t a, std::uint32_t b) {
+    return encoding(entries[a]) < encoding(entries[b]);
+  };
+  for (auto first = in_file_order_.begin(); first != in_file_order_.end();) {
+    const auto last = std::find_if(first, in_file_order_.end(), [&](std::uint32_t number) {
+      return position(entries[number]) != position(entries[*first]);
+    });
+    if (last - first > 1) {
+      std::map<std::uint32_t, std::uint32_t, decltype(by_encoding)> seen(by_encoding);
+      for (const std::uint32_t number : std::span(first, last)) {
+        if (element_count(entries[number].shape) == 0) continue;
+        originals_[number] = seen.emplace(number, number).first->second;
+      }
+    }
+    first = last;
+  }
+}
+
+std::uint32_t Index::number_of(std::string_view name) const {
+  if (const auto found = names_->numbers.find(name); found != names_->numbers.end()) {
+    return found->second;
+  }
+  for (const SkippedEntry& skipped : contents_.skipped) {
+    if (skipped.name == name) {
+      fail(ErrorCode::unsupported, "{} cannot be served: {}", quote(name),
+           printable(skipped.reason));
+    }
+  }
+  if (size() == 0) fail(ErrorCode::tensor_not_found, "no tensor {}: it has none", quote(name));
+  Suggestions nearest(name);
+  for (const Entry& entry : contents_.entries) nearest.consider(entry.name);
+  fail(ErrorCode::tensor_not_found, "no tensor {}. The nearest names: {}", quote(name),
+       nearest.text());
+}
+
+}  // namespace tensord

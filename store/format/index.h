@@ -1,0 +1,127 @@
+// What a format's reader gives: where each tensor is, and how it is encoded.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "store/tensor/selection.h"
+#include "tensord/dtype.h"
+
+namespace tensord {
+
+using Bytes = std::span<const std::byte>;
+
+inline std::string_view as_text(Bytes bytes) {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
+inline constexpr std::size_t kMaxTensors = 1'000'000;
+inline constexpr std::size_t kMaxRank = 64;
+inline constexpr std::size_t kMaxNameBytes = 4096;
+
+struct Entry;
+
+/// Produces elements that cannot be addressed in the mapping, such as compressed ones.
+class Unpacker {
+ public:
+  virtual ~Unpacker() = default;
+
+  /// Writes the elements in `box` to `out`, row-major, in the entry's dtype and byte order.
+  /// Several threads call this at once, for parts of a tensor in roughly ascending order.
+  virtual void read(const Entry& entry, const Box& box, std::byte* out) const = 0;
+};
+
+/// PyTorch's quantisation: value = (stored - zero_point) * scale.
+struct Affine {
+  /// One of each for the whole tensor, or one for each index of `axis`.
+  std::vector<float> scales;
+  std::vector<std::int64_t> zero_points;
+  std::optional<std::size_t> axis;
+};
+
+struct Entry {
+  std::string name{};
+  DType dtype = DType::f32;
+  Shape shape{};
+  /// In elements, and never negative. Empty means row-major, which packed dtypes always are.
+  std::vector<std::int64_t> strides{};
+  /// The file's number, as in Input, and the byte there at which element zero lies.
+  std::uint32_t file = 0;
+  std::uint64_t offset = 0;
+  /// If set, it supplies the elements, and `offset` means what it likes.
+  std::shared_ptr<const Unpacker> unpacker{};
+  /// Set exactly for qint8, quint8 and qint32.
+  std::shared_ptr<const Affine> affine{};
+  bool big_endian = false;
+  bool negate = false;
+  bool conjugate = false;
+};
+
+struct SkippedEntry {
+  std::string name;
+  std::string reason;
+};
+
+/// Throws if the work that calls it should stop.
+using Poll = std::function<void()>;
+
+struct Contents {
+  std::vector<Entry> entries;
+  std::vector<SkippedEntry> skipped;
+  std::map<std::string, std::string> metadata;
+  /// Each reads some data and throws if it fails a checksum of the format's.
+  std::vector<std::function<void(const Poll&)>> checks;
+};
+
+/// How many elements lie from the entry's first to its last, both included. Throws on overflow.
+std::int64_t element_span(const Entry& entry);
+
+/// The contents of a checkpoint, validated once and trusted from then on.
+class Index {
+ public:
+  /// Checks each entry against the limits and against `files`, by file number. Makes all text
+  /// UTF-8, and all names distinct: a second "w" becomes "w#2".
+  Index(std::string format, Contents contents, std::span<const Bytes> files);
+  /// For contents that have no files on this host: `originals` says which entries are aliases.
+  Index(std::string format, Contents contents, std::vector<std::uint32_t> originals);
+  Index(Index&&) noexcept;
+  ~Index();
+
+  const std::string& format() const { return format_; }
+  const Contents& contents() const { return contents_; }
+  const Entry& operator[](std::uint32_t number) const { return contents_.entries[number]; }
+  std::uint32_t size() const { return contents_.entries.size(); }
+
+  /// The number of the entry called `name`. If there is none, the error suggests other names.
+  std::uint32_t number_of(std::string_view name) const;
+
+  /// The first entry that is the same elements in the same shape: `number`, unless it is an alias.
+  std::uint32_t original(std::uint32_t number) const { return originals_[number]; }
+
+  /// Entry numbers in the order of their data, and each entry's place in that order.
+  const std::vector<std::uint32_t>& in_file_order() const { return in_file_order_; }
+  std::uint32_t place(std::uint32_t number) const { return places_[number]; }
+
+ private:
+  struct Names;
+
+  void name_entries();
+  void order_entries();
+  void find_aliases();
+
+  std::string format_;
+  Contents contents_;
+  std::unique_ptr<Names> names_;
+  std::vector<std::uint32_t> originals_;
+  std::vector<std::uint32_t> in_file_order_;
+  std::vector<std::uint32_t> places_;
+};
+
+}  // namespace tensord

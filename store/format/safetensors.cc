@@ -1,0 +1,227 @@
+#include "store/format/safetensors.h"
+
+#include <simdjson.h>
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "store/tensor/fail.h"
+#include "store/tensor/text.h"
+
+namespace tensord {
+namespace {
+
+namespace json = simdjson::ondemand;
+
+constexpr std::uint64_t kPrefixBytes = 8;
+constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+/// No tensor's description is shorter: "":{"dtype":"U8","shape":[],"data_offsets":[0,1]}
+constexpr std::uint64_t kShortestEntry = 49;
+
+std::uint64_t header_length(Bytes bytes) {
+  std::uint64_t length = 0;
+  std::memcpy(&length, bytes.data(), sizeof(length));
+  return length;
+}
+
+std::optional<DType> find_dtype(std::string_view name) {
+  static const auto types = [] {
+    std::map<std::string, DType, std::less<>> all;
+    for (int i = 0; i <= static_cast<int>(DType::c64); ++i) {
+      if (const auto known = safetensors_name(DType(i))) all.emplace(*known, DType(i));
+    }
+    return all;
+  }();
+  const auto found = types.find(name);
+  return found == types.end() ? std::nullopt : std::optional(found->second);
+}
+
+/// The bytes that one tensor covers in the data section.
+struct Extent {
+  std::uint64_t begin = 0;
+  std::uint64_t end = 0;
+  std::string_view name;
+};
+
+void read_integers(json::array array, Shape& out) {
+  out.clear();
+  for (auto item : array) {
+    out.push_back(std::int64_t(item));
+    if (out.back() < 0) throw simdjson::simdjson_error(simdjson::NUMBER_OUT_OF_RANGE);
+    if (out.size() > kMaxRank) {
+      fail(ErrorCode::limit, "it has more than {} dimensions, the limit", kMaxRank);
+    }
+  }
+}
+
+class Header {
+ public:
+  Header(const Input& input, std::uint64_t length)
+      : input_(input), data_start_(kPrefixBytes + length) {}
+
+  Contents read() && {
+    const simdjson::padded_string text(as_text(input_.bytes.first(data_start_)).substr(8));
+    refuse_crowded(text);
+    json::parser parser;  // Owns the names in extents_.
+    std::string_view name;
+    try {
+      json::document document = parser.iterate(text);
+      for (json::field field : document.get_object()) {
+        name = field.unescaped_key();
+        name == "__metadata__" ? read_metadata(field.value()) : read_tensor(name, field.value());
+      }
+      if (document.current_location().error() == simdjson::SUCCESS) {
+        fail(ErrorCode::bad_checkpoint, "the safetensors header has text after its JSON");
+      }
+    } catch (const simdjson::simdjson_error& error) {
+      fail(ErrorCode::bad_checkpoint, "the safetensors header is malformed{}: {}",
+           name.empty() ? "" : " at or after " + quote(name), error.what());
+    }
+    check_tiling();
+    const auto by_offset = [](const Entry& a, const Entry& b) { return a.offset < b.offset; };
+    if (!std::ranges::is_sorted(contents_.entries, by_offset)) {
+      std::ranges::stable_sort(contents_.entries, by_offset);
+    }
+    return std::move(contents_);
+  }
+
+ private:
+  /// Counts the tensors before anything is allocated for them.
+  void refuse_crowded(std::string_view text) {
+    constexpr std::string_view kField = "\"data_offsets\"";
+    std::size_t count = 0;
+    if (text.size() > kMaxTensors * kShortestEntry) {
+      for (std::size_t at = 0; (at = text.find(kField, at)) != text.npos; ++at) ++count;
+    }
+    if (count > kMaxTensors) {
+      fail(ErrorCode::limit, "it has more than {} tensors, the limit", with_commas(kMaxTensors));
+    }
+    contents_.entries.reserve(std::min(kMaxTensors, text.size() / kShortestEntry));
+  }
+
+  void read_metadata(json::value value) {
+    if (value.is_null()) return;
+    for (json::field field : value.get_object()) {
+      const std::string key(field.unescaped_key().value());
+      contents_.metadata[key] = std::string_view(field.value());
+      if (contents_.metadata.size() > kMaxMetadata) {
+        fail(ErrorCode::limit, "it has more than {} metadata keys, the limit", kMaxMetadata);
+      }
+    }
+  }
+
+  void read_tensor(std::string_view name, json::object fields) {
+    std::optional<std::string_view> dtype_name;
+    bool has_shape = false;
+    offsets_.clear();
+    for (json::field field : fields) {
+      const std::string_view key = field.unescaped_key();
+      if (key == "dtype") {
+        dtype_name = std::string_view(field.value());
+      } else if (key == "shape") {
+        read_integers(field.value(), shape_);
+        has_shape = true;
+      } else if (key == "data_offsets") {
+        read_integers(field.value(), offsets_);
+      }
+    }
+    if (!dtype_name || !has_shape || offsets_.size() != 2 || offsets_[0] > offsets_[1]) {
+      fail(ErrorCode::bad_checkpoint, "{} needs a dtype, a shape and two ascending data_offsets",
+           quote(name));
+    }
+    const Extent& extent =
+        extents_.emplace_back(Extent{std::uint64_t(offsets_[0]), std::uint64_t(offsets_[1]), name});
+    const std::optional<DType> dtype = find_dtype(*dtype_name);
+    if (!dtype) {
+      contents_.skipped.push_back({std::string(name), "unknown dtype " + quote(*dtype_name)});
+      return;
+    }
+    check_size(extent, *dtype);
+    contents_.entries.push_back({.name = std::string(name),
+                                 .dtype = *dtype,
+                                 .shape = shape_,
+                                 .file = input_.number,
+                                 .offset = data_start_ + extent.begin});
+  }
+
+  void check_size(const Extent& extent, DType dtype) const {
+    std::int64_t count = 0;
+    try {
+      count = element_count(shape_);
+    } catch (const Error& error) {
+      fail(ErrorCode::bad_checkpoint, "{}: {}", quote(extent.name), error.what());
+    }
+    if (byte_size(dtype, count) != extent.end - extent.begin) {
+      fail(ErrorCode::bad_checkpoint, "{} is {} {}, which takes {} bytes, but its offsets span {}",
+           quote(extent.name), to_string(dtype), shape_text(shape_),
+           with_commas(byte_size(dtype, count)), with_commas(extent.end - extent.begin));
+    }
+  }
+
+  void check_tiling() {
+    const auto in_order = [](const Extent& a, const Extent& b) {
+      return std::tie(a.begin, a.end) < std::tie(b.begin, b.end);
+    };
+    if (!std::ranges::is_sorted(extents_, in_order)) std::ranges::sort(extents_, in_order);
+    const std::uint64_t size = input_.bytes.size();
+    std::uint64_t end = 0;
+    for (const Extent& extent : extents_) {
+      if (extent.begin != end) {
+        fail(ErrorCode::bad_checkpoint, "{} {} the tensor before it", quote(extent.name),
+             extent.begin < end ? "overlaps" : "leaves a gap after");
+      }
+      end = extent.end;
+      if (data_start_ + end > size) {
+        fail(ErrorCode::bad_checkpoint,
+             "{} ends at byte {} but the file has {}. Is the download incomplete?",
+             quote(extent.name), with_commas(data_start_ + end), with_commas(size));
+      }
+    }
+    if (data_start_ + end != size) {
+      fail(ErrorCode::bad_checkpoint, "{} bytes follow the last tensor",
+           with_commas(size - data_start_ - end));
+    }
+  }
+
+  static constexpr std::size_t kMaxMetadata = 100'000;
+
+  const Input& input_;
+  std::uint64_t data_start_;
+  Contents contents_;
+  std::vector<Extent> extents_;
+  Shape shape_;
+  Shape offsets_;
+};
+
+}  // namespace
+
+std::optional<std::string> safetensors_name(DType dtype) {
+  if (dtype > DType::c64 || dtype == DType::c32) return std::nullopt;
+  std::string name(to_string(dtype));
+  std::ranges::transform(name, name.begin(), [](char c) { return std::toupper(c); });
+  return name;
+}
+
+bool is_safetensors(Bytes bytes) {
+  // In text, the upper half of what would be the length is never zero.
+  return bytes.size() > kPrefixBytes && header_length(bytes) >> 32 == 0 &&
+         header_length(bytes) >= 2 &&
+         trim(as_text(bytes).substr(kPrefixBytes, 256)).starts_with('{');
+}
+
+Contents read_safetensors(const Input& input, Siblings& /*siblings*/) {
+  const std::uint64_t length = header_length(input.bytes);
+  if (length > kMaxHeaderBytes) {
+    fail(ErrorCode::limit, "the safetensors header has {} bytes, and the limit is {}",
+         with_commas(length), with_commas(kMaxHeaderBytes));
+  }
+  if (kPrefixBytes + length > input.bytes.size()) {
+    fail(ErrorCode::bad_checkpoint,
+         "the header ends at byte {} but the file has {}. Is the download incomplete?",
+         with_commas(kPrefixBytes + length), with_commas(input.bytes.size()));
+  }
+  return Header(input, length).read();
+}
+
+}  // namespace tensord

@@ -1,0 +1,40 @@
+#include "store/os/fd.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <array>
+
+#include "store/tensor/fail.h"
+#include "store/tensor/text.h"
+
+namespace tensord {
+
+Fd::Fd(int result, std::string_view what) : descriptor_(result) {
+  if (result < 0) fail_system(what);
+}
+
+Fd::~Fd() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
+
+std::string Fd::proc_path() const { return fmt::format("/proc/self/fd/{}", descriptor_); }
+
+Fd Fd::reopen() const {
+  return {open(proc_path().c_str(), O_RDONLY | O_CLOEXEC), "cannot open the file"};
+}
+
+std::string read_file(const std::string& path) {
+  constexpr std::size_t kMaxBytes = 16 << 20;
+  const std::string what = "cannot read " + quote(path);
+  const Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC), what);
+  std::string text;
+  std::array<char, 8192> buffer{};
+  while (const ssize_t got = TEMP_FAILURE_RETRY(read(file.get(), buffer.data(), buffer.size()))) {
+    if (got < 0) fail_system(what);
+    if (text.append(buffer.data(), got).size() > kMaxBytes) fail_system(what, EFBIG);
+  }
+  return text;
+}
+
+}  // namespace tensord

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace tensord {
+
+/// Owns a file descriptor.
+class Fd {
+ public:
+  Fd() = default;
+  explicit Fd(int descriptor) : descriptor_(descriptor) {}
+  /// Takes a system call's result, and throws "`what`: the cause" if the call failed.
+  Fd(int result, std::string_view what);
+  Fd(Fd&& other) noexcept : descriptor_(other.release()) {}
+  Fd& operator=(Fd other) noexcept {
+    std::swap(descriptor_, other.descriptor_);
+    return *this;
+  }
+  ~Fd();
+
+  int get() const { return descriptor_; }
+  int release() { return std::exchange(descriptor_, -1); }
+  explicit operator bool() const { return descriptor_ >= 0; }
+
+  /// A name under /proc for the very file that this is open on, whatever has become of its path.
+  std::string proc_path() const;
+
+  /// The same file, read-only, with an offset and locks of its own.
+  Fd reopen() const;
+
+ private:
+  int descriptor_ = -1;
+};
+
+/// The whole of a small file.
+std::string read_file(const std::string& path);
+
+}  // namespace tensord

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "store/format/index.h"
+#include "store/tensor/selection.h"
+#include "tensord/request.h"
+
+namespace tensord {
+
+/// A slice or a shard, as it was asked for and as it applies to one tensor.
+struct Cut {
+  Slice slice;
+  std::optional<Shard> shard;
+  Selection selection;
+};
+
+/// One result, checked against the index: which elements of which entry, in what dtype.
+struct Plan {
+  const Entry* entry = nullptr;
+  /// The entry's number or, for an alias, that of its original.
+  std::uint32_t number = 0;
+  DType dtype = DType::f32;
+  std::int64_t elements = 0;
+  /// Null for the whole tensor.
+  std::shared_ptr<const Cut> cut{};
+
+  const Shape& shape() const { return cut ? cut->selection.shape() : entry->shape; }
+  std::uint64_t bytes() const { return byte_size(dtype, elements); }
+
+  /// Where the elements start in the whole tensor, if they are consecutive there.
+  std::optional<std::int64_t> flat_start() const { return cut ? cut->selection.flat_start() : 0; }
+
+  /// The byte in the entry's file at which the result lies exactly as it is wanted, if it does.
+  std::optional<std::uint64_t> verbatim_offset() const;
+};
+
+/// The elements [first, first + count) of a result. They make whole blocks of its dtype.
+struct Part {
+  const Plan* plan = nullptr;
+  std::int64_t first = 0;
+  std::int64_t count = 0;
+  /// Where they go, in bytes from the start of a destination that several parts share.
+  std::uint64_t offset = 0;
+};
+
+Plan make_plan(const Index& index, const Request& request);
+
+/// A plan for each tensor that `filter` lets through, in the order of the index.
+std::vector<Plan> make_plans(const Index& index, const Filter& filter);
+
+/// The whole of entry `number`, cast to `dtype` if it is floating or quantised, and if it can be.
+Plan neighbour_plan(const Index& index, std::uint32_t number, std::optional<DType> dtype);
+
+/// `plan` in the stored dtype, if that takes fewer bytes and convert() can finish the job.
+Plan narrowed(Plan plan);
+
+/// Whether `name` matches a shell pattern, in which `*` matches dots too.
+bool matches(const std::string& glob, const std::string& name);
+
+}  // namespace tensord

@@ -1,0 +1,244 @@
+#include "store/tensor/kernels.h"
+
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "store/tensor/kernels.cc"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+// Below AVX2, Highway 1.0 truncates to f16 and widens its infinities and NaNs wrongly.
+#undef TENSORD_NATIVE_F16
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+#define TENSORD_NATIVE_F16 1
+#endif
+
+HWY_BEFORE_NAMESPACE();
+namespace tensord::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+/// Calls step(tag, i) for whole vectors of floats, then for single lanes up to `count`.
+template <typename Step>
+HWY_INLINE void for_each_vector(std::size_t count, const Step& step) {
+  const hn::ScalableTag<float> d;
+  const std::size_t lanes = hn::Lanes(d);
+  std::size_t i = 0;
+  for (; i + 2 * lanes <= count; i += 2 * lanes) {
+    step(d, i);
+    step(d, i + lanes);
+  }
+  for (; i < count; ++i) step(hn::CappedTag<float, 1>(), i);
+}
+
+// Both go through a copy, which compiles to nothing, because Highway wants aligned lanes.
+template <typename D>
+HWY_INLINE auto load_bytes(D d, const std::byte* in) {
+  hn::TFromD<D> lanes[hn::MaxLanes(D())];
+  std::memcpy(lanes, in, hn::Lanes(d) * sizeof(lanes[0]));
+  return hn::LoadU(d, lanes);
+}
+
+template <typename D>
+HWY_INLINE void store_bytes(hn::Vec<D> vector, D d, std::byte* out) {
+  hn::TFromD<D> lanes[hn::MaxLanes(D())];
+  hn::StoreU(vector, d, lanes);
+  std::memcpy(out, lanes, hn::Lanes(d) * sizeof(lanes[0]));
+}
+
+/// The 16-bit patterns at `in`, one in each 32-bit lane.
+template <typename D>
+HWY_INLINE auto load_halves(D /*floats*/, const std::byte* in) {
+  return hn::PromoteTo(hn::RebindToUnsigned<D>(), load_bytes(hn::Rebind<std::uint16_t, D>(), in));
+}
+
+template <typename D, typename V>
+HWY_INLINE void store_halves(D /*floats*/, V halves, std::byte* out) {
+  const hn::Rebind<std::uint16_t, D> d16;
+  store_bytes(hn::DemoteTo(d16, hn::BitCast(hn::RebindToSigned<D>(), halves)), d16, out);
+}
+
+void decode_bf16(const std::byte* in, std::size_t count, float* out) {
+  for_each_vector(count, [=](auto d, std::size_t i) HWY_ATTR {
+    hn::StoreU(hn::BitCast(d, hn::ShiftLeft<16>(load_halves(d, in + 2 * i))), d, out + i);
+  });
+}
+
+void decode_f16(const std::byte* in, std::size_t count, float* out) {
+  for_each_vector(count, [=](auto d, std::size_t i) HWY_ATTR {
+#ifdef TENSORD_NATIVE_F16
+    const hn::Rebind<hwy::float16_t, decltype(d)> d16;
+    hn::StoreU(hn::PromoteTo(d, load_bytes(d16, in + 2 * i)), d, out + i);
+#else
+    const hn::RebindToSigned<decltype(d)> di;
+    const auto half = hn::BitCast(di, load_halves(d, in + 2 * i));
+    const auto magnitude = hn::And(half, hn::Set(di, 0x7fff));
+    const auto bias = hn::IfThenElse(hn::Gt(magnitude, hn::Set(di, 0x7bff)),
+                                     hn::Set(di, (255 - 31) << 23), hn::Set(di, (127 - 15) << 23));
+    const auto normal = hn::Add(hn::ShiftLeft<13>(magnitude), bias);
+    const auto small = hn::BitCast(di, hn::Mul(hn::ConvertTo(d, magnitude), hn::Set(d, 0x1p-24F)));
+    const auto bits = hn::IfThenElse(hn::Lt(magnitude, hn::Set(di, 0x400)), small, normal);
+    const auto sign = hn::ShiftLeft<16>(hn::Xor(half, magnitude));
+    hn::StoreU(hn::BitCast(d, hn::Or(bits, sign)), d, out + i);
+#endif
+  });
+}
+
+void encode_bf16(const float* in, std::size_t count, std::byte* out) {
+  for_each_vector(count, [=](auto d, std::size_t i) HWY_ATTR {
+    const hn::RebindToUnsigned<decltype(d)> du;
+    const auto value = hn::LoadU(d, in + i);
+    const auto bits = hn::BitCast(du, value);
+    const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(du, 1));
+    const auto rounded = hn::ShiftRight<16>(hn::Add(hn::Add(bits, odd), hn::Set(du, 0x7fff)));
+    const auto is_nan = hn::RebindMask(du, hn::IsNaN(value));
+    store_halves(d, hn::IfThenElse(is_nan, hn::Set(du, 0x7fc0), rounded), out + 2 * i);
+  });
+}
+
+void encode_f16(const float* in, std::size_t count, std::byte* out) {
+  for_each_vector(count, [=](auto d, std::size_t i) HWY_ATTR {
+    const auto value = hn::LoadU(d, in + i);
+#ifdef TENSORD_NATIVE_F16
+    const hn::Rebind<hwy::float16_t, decltype(d)> d16;
+    store_bytes(hn::DemoteTo(d16, value), d16, out + 2 * i);
+#else
+    const hn::RebindToSigned<decltype(d)> di;
+    const auto magnitude = hn::BitCast(di, hn::Abs(value));
+    const auto odd = hn::And(hn::ShiftRight<13>(magnitude), hn::Set(di, 1));
+    const auto rebiased = hn::Add(magnitude, hn::Set(di, 0xfff - ((127 - 15) << 23)));
+    auto half = hn::Min(hn::ShiftRight<13>(hn::Add(rebiased, odd)), hn::Set(di, 0x7c00));
+    // Floats from 0.5 up are spaced as f16's subnormals are, so the addition does the rounding.
+    const auto offset = hn::Set(d, 0.5F);
+    const auto small =
+        hn::Sub(hn::BitCast(di, hn::Add(hn::Abs(value), offset)), hn::BitCast(di, offset));
+    half = hn::IfThenElse(hn::Lt(magnitude, hn::Set(di, (127 - 14) << 23)), small, half);
+    half = hn::IfThenElse(hn::Gt(magnitude, hn::Set(di, 0x7f800000)), hn::Set(di, 0x7e00), half);
+    const auto sign = hn::And(hn::ShiftRight<16>(hn::BitCast(di, value)), hn::Set(di, 0x8000));
+    store_halves(d, hn::Or(half, sign), out + 2 * i);
+#endif
+  });
+}
+
+void encode_f32(const float* in, std::size_t count, std::byte* out) {
+  std::memcpy(out, in, count * sizeof(float));
+}
+
+/// The compiler vectorises this for each target, and rounds as the language says.
+template <typename Stored, typename Value = Stored>
+void decode_number(const std::byte* HWY_RESTRICT in, std::size_t count, float* HWY_RESTRICT out) {
+  for (std::size_t i = 0; i < count; ++i) {
+    Stored value;
+    std::memcpy(&value, in + i * sizeof(value), sizeof(value));
+    out[i] = static_cast<float>(static_cast<Value>(value));
+  }
+}
+
+/// The value of a pattern that has a sign bit, then exponent and mantissa bits.
+float minifloat(int bits, int exponent_bits, int mantissa_bits, int bias) {
+  const int mantissa = bits & ((1 << mantissa_bits) - 1);
+  const int exponent = (bits >> mantissa_bits) & ((1 << exponent_bits) - 1);
+  const int significand = exponent == 0 ? 2 * mantissa : mantissa + (1 << mantissa_bits);
+  const float value = std::ldexp(static_cast<float>(significand), exponent - bias - mantissa_bits);
+  return (bits >> (exponent_bits + mantissa_bits)) != 0 ? -value : value;
+}
+
+float value_of(DType dtype, int bits) {
+  constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+  const int magnitude = bits & 0x7f;
+  switch (dtype) {
+    case DType::f8_e4m3: return magnitude == 0x7f ? kNan : minifloat(bits, 4, 3, 7);
+    case DType::f8_e4m3fnuz: return bits == 0x80 ? kNan : minifloat(bits, 4, 3, 8);
+    case DType::f8_e5m2fnuz: return bits == 0x80 ? kNan : minifloat(bits, 5, 2, 16);
+    case DType::f8_e8m0: return bits == 0xff ? kNan : std::ldexp(1.0F, bits - 127);
+    case DType::f4: return minifloat(bits & 0xf, 2, 1, 1);
+    default: {  // f8_e5m2
+      const float value = minifloat(bits, 5, 2, 15);
+      return magnitude > 0x7c ? kNan : magnitude == 0x7c ? value * HUGE_VALF : value;
+    }
+  }
+}
+
+template <DType dtype>
+const float* table() {
+  static const auto values = [] {
+    std::array<float, 256> all{};
+    for (int bits = 0; bits < 256; ++bits) all[bits] = value_of(dtype, bits);
+    return all;
+  }();
+  return values.data();
+}
+
+template <DType dtype>
+void decode_f8(const std::byte* in, std::size_t count, float* out) {
+  const float* values = table<dtype>();
+  for_each_vector(count, [=](auto d, std::size_t i) HWY_ATTR {
+    const auto bits = load_bytes(hn::Rebind<std::uint8_t, decltype(d)>(), in + i);
+    const auto index = hn::PromoteTo(hn::RebindToSigned<decltype(d)>(), bits);
+    hn::StoreU(hn::GatherIndex(d, values, index), d, out + i);
+  });
+}
+
+void decode_f4(const std::byte* in, std::size_t count, float* out) {
+  const float* values = table<DType::f4>();
+  for (std::size_t i = 0; i < count / 2; ++i) {
+    out[2 * i] = values[std::to_integer<int>(in[i])];
+    out[2 * i + 1] = values[std::to_integer<int>(in[i] >> 4)];
+  }
+}
+
+}  // namespace
+
+Decoder find_decoder(DType dtype) {
+  switch (dtype) {
+    case DType::boolean: return decode_number<std::uint8_t, bool>;
+    case DType::u8: return decode_number<std::uint8_t>;
+    case DType::u16: return decode_number<std::uint16_t>;
+    case DType::u32: return decode_number<std::uint32_t>;
+    case DType::u64: return decode_number<std::uint64_t>;
+    case DType::i8: return decode_number<std::int8_t>;
+    case DType::i16: return decode_number<std::int16_t>;
+    case DType::i32: return decode_number<std::int32_t>;
+    case DType::i64: return decode_number<std::int64_t>;
+    case DType::f16: return decode_f16;
+    case DType::bf16: return decode_bf16;
+    case DType::f32: return decode_number<float>;
+    case DType::f64: return decode_number<double>;
+    case DType::f8_e4m3: return decode_f8<DType::f8_e4m3>;
+    case DType::f8_e5m2: return decode_f8<DType::f8_e5m2>;
+    case DType::f8_e4m3fnuz: return decode_f8<DType::f8_e4m3fnuz>;
+    case DType::f8_e5m2fnuz: return decode_f8<DType::f8_e5m2fnuz>;
+    case DType::f8_e8m0: return decode_f8<DType::f8_e8m0>;
+    case DType::f4: return decode_f4;
+    default: return nullptr;
+  }
+}
+
+Encoder find_encoder(DType dtype) {
+  switch (dtype) {
+    case DType::f16: return encode_f16;
+    case DType::bf16: return encode_bf16;
+    case DType::f32: return encode_f32;
+    default: return nullptr;
+  }
+}
+
+}  // namespace tensord::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tensord {
+
+HWY_EXPORT(find_decoder);
+HWY_EXPORT(find_encoder);
+
+Decoder element_decoder(DType dtype) { return HWY_DYNAMIC_DISPATCH(find_decoder)(dtype); }
+Encoder element_encoder(DType dtype) { return HWY_DYNAMIC_DISPATCH(find_encoder)(dtype); }
+
+}  // namespace tensord
+#endif

@@ -1,0 +1,17 @@
+find_package(doctest REQUIRED)
+
+# Tests wait on the code under test, so optimising them would only slow the build.
+add_compile_options(-O0)
+
+add_library(test_support STATIC support/expect.cc support/main.cc)
+target_link_libraries(test_support PUBLIC tensord_store doctest::doctest)
+target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+
+# tensord_test(NAME SOURCE...) builds build/tests/NAME_test and registers it with CTest.
+function(tensord_test name)
+  add_executable(${name}_test ${ARGN})
+  target_link_libraries(${name}_test PRIVATE test_support)
+  set_target_properties(${name}_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  add_test(NAME ${name} COMMAND ${name}_test)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600)
+endfunction()
