@@ -5,6 +5,7 @@ pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 # Dtypes, slices and kernels: all that a remote client needs of the store.
 add_library(tensord_tensor STATIC
   tensor/convert.cc
+  tensor/dequantise.cc
   tensor/dtype.cc
   tensor/fail.cc
   tensor/kernels.cc
@@ -16,7 +17,7 @@ target_include_directories(tensord_tensor PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT
 target_link_libraries(tensord_tensor PUBLIC fmt::fmt PRIVATE hwy::hwy simdjson::simdjson)
 # A fused multiply-add would round differently from the formats' own readers.
 target_compile_options(tensord_tensor PRIVATE -ffp-contract=off)
-set_source_files_properties(tensor/kernels.cc PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(tensor/dequantise.cc tensor/kernels.cc PROPERTIES COMPILE_OPTIONS -O3)
 
 add_subdirectory(format)
 

@@ -1,10 +1,38 @@
+find_package(ZLIB REQUIRED)
+pkg_check_modules(zip REQUIRED IMPORTED_TARGET libzip)
+
 add_library(tensord_format STATIC
+  archive.cc
+  byte_stream.cc
+  cursor.cc
   folder.cc
   foreign.cc
   format.cc
   gather.cc
+  gguf.cc
+  gguf_metadata.cc
+  hdf5/hdf5.cc
+  hdf5/helper.cc
+  hdf5/wire.cc
   index.cc
+  inflate.cc
+  json_limits.cc
+  numpy.cc
+  numpy_dtype.cc
+  pytorch/latin1.cc
+  pytorch/pickle.cc
+  pytorch/pytorch.cc
+  pytorch/rebuild.cc
+  pytorch/walk.cc
+  region.cc
   safetensors.cc
   shard_index.cc
-  suggest.cc)
-target_link_libraries(tensord_format PUBLIC tensord_tensor PRIVATE Boost::headers simdjson::simdjson)
+  shelf.cc
+  suggest.cc
+  zip.cc)
+target_link_libraries(tensord_format
+  PUBLIC tensord_tensor
+  PRIVATE Boost::headers PkgConfig::zip simdjson::simdjson Threads::Threads ZLIB::ZLIB
+          ${CMAKE_DL_LIBS})
+
+add_subdirectory(hdf5/program)

@@ -30,6 +30,14 @@ constexpr auto kExtensions = std::to_array<std::string_view>(
     {".safetensors", ".index.json", ".weights.json", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5",
      ".hdf5", ".keras", ".npy", ".npz"});
 
+/// Models in formats that are not served.
+bool has_foreign_extension(const std::string& name) {
+  constexpr auto kEndings =
+      std::to_array<std::string_view>({".onnx", ".rten", ".tflite", ".index", "saved_model.pb"});
+  const std::string lower = lower_case(name);
+  return std::ranges::any_of(kEndings, [&](auto ending) { return lower.ends_with(ending); });
+}
+
 bool is_index(std::string_view name) { return lower_case(name).ends_with(".json"); }
 
 bool is_number(std::string_view text) {
@@ -81,7 +89,11 @@ std::string choose_main_file(const std::vector<std::string>& names, const Sniff&
   std::vector<std::string> found = main_files(names, is_checkpoint);
   // Opening a file that only has the right name gives the error that says what is wrong with it.
   if (found.empty()) found = main_files(names, has_checkpoint_extension);
-  if (found.empty()) fail(ErrorCode::checkpoint_not_found, "the folder holds no checkpoint");
+  if (found.empty()) {
+    found = main_files(names, has_foreign_extension);
+    if (found.empty()) fail(ErrorCode::checkpoint_not_found, "the folder holds no checkpoint");
+    return found[0];
+  }
 
   const auto is_other = [](const std::string& name) {
     return lower_case(name).find(".safetensors") == std::string::npos;

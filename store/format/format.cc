@@ -3,7 +3,12 @@
 #include <algorithm>
 #include <array>
 
+#include "store/format/archive.h"
 #include "store/format/foreign.h"
+#include "store/format/gguf.h"
+#include "store/format/hdf5/hdf5.h"
+#include "store/format/numpy.h"
+#include "store/format/pytorch/pytorch.h"
 #include "store/format/safetensors.h"
 #include "store/format/shard_index.h"
 #include "store/tensor/fail.h"
@@ -12,9 +17,14 @@
 namespace tensord {
 namespace {
 
-// The first that recognises a file reads it.
+// The first that recognises a file reads it. HDF5 comes late, because it may start with anything.
 constexpr auto kFormats = std::to_array<Format>({
     {"safetensors", is_safetensors, read_safetensors},
+    {"zip", is_archive, read_archive},
+    {"gguf", is_gguf, read_gguf},
+    {"npy", is_npy, read_npy},
+    {"pytorch", is_legacy_pytorch, read_legacy_pytorch},
+    {"hdf5", is_hdf5, read_hdf5},
     {"shard index", is_shard_index, read_shard_index},
 });
 
@@ -22,6 +32,12 @@ const Format& format_of(const Input& input) {
   const Format* format = recognise(input.bytes);
   if (format == nullptr) refuse_foreign(input);
   return *format;
+}
+
+Contents read_as(const Format& format, const Input& input, Siblings& siblings) {
+  Contents contents = format.read(input, siblings);
+  if (contents.format.empty()) contents.format = format.name;
+  return contents;
 }
 
 }  // namespace
@@ -38,19 +54,16 @@ Contents read_shard(const Input& input, Siblings& siblings) {
     if (format.read == read_shard_index) {
       fail(ErrorCode::bad_checkpoint, "it is a JSON file, not a shard");
     }
-    return format.read(input, siblings);
+    return read_as(format, input, siblings);
   } catch (const Error& error) {
     fail(error.code(), "{}: {}", printable(input.name), error.what());
   }
 }
 
 Index read_index(const Input& input, Siblings& siblings) {
-  const Format& format = format_of(input);
-  Contents contents = format.read(input, siblings);
-  const std::vector<Bytes> files = siblings.opened();
-  // A sharded checkpoint has the format of its shards.
-  const Format* last = recognise(files.back());
-  return {std::string((last != nullptr ? *last : format).name), std::move(contents), files};
+  Contents contents = read_as(format_of(input), input, siblings);
+  std::string format(contents.format);
+  return {std::move(format), std::move(contents), siblings.opened()};
 }
 
 }  // namespace tensord

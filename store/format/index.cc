@@ -5,23 +5,13 @@
 #include <numeric>
 #include <tuple>
 
+#include "store/format/cursor.h"
 #include "store/format/suggest.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
 
 namespace tensord {
 namespace {
-
-/// Strides that say no more than row-major does are dropped, which opens the fast paths.
-void drop_plain_strides(Entry& entry) {
-  std::int64_t expected = 1;
-  for (std::size_t dim = entry.strides.size(); dim-- > 0;) {
-    if (entry.shape[dim] == 1) entry.strides[dim] = expected;
-    if (entry.strides[dim] != expected) return;
-    expected *= entry.shape[dim];
-  }
-  entry.strides.clear();
-}
 
 void validate(Entry& entry, std::span<const Bytes> files) {
   const DTypeInfo& type = info(entry.dtype);
@@ -72,6 +62,43 @@ auto encoding(const Entry& e) {
 
 }  // namespace
 
+void Contents::append(Contents other) {
+  check_limit(entries.size() + skipped.size() + other.entries.size() + other.skipped.size(),
+              kMaxTensors, "tensors");
+  std::ranges::move(other.entries, std::back_inserter(entries));
+  std::ranges::move(other.skipped, std::back_inserter(skipped));
+  std::ranges::move(other.checks, std::back_inserter(checks));
+  metadata.merge(other.metadata);
+  if (format.empty()) format = other.format;
+}
+
+bool concerns_one_tensor(const Error& error) {
+  return error.code() == ErrorCode::unsupported || error.code() == ErrorCode::bad_checkpoint ||
+         error.code() == ErrorCode::invalid_argument;
+}
+
+bool skip_on_failure(Contents& contents, const std::string& name,
+                     const std::function<void()>& add) {
+  try {
+    add();
+    return true;
+  } catch (const Error& error) {
+    if (!concerns_one_tensor(error)) throw;
+    contents.skipped.push_back({name, error.what()});
+    return false;
+  }
+}
+
+void drop_plain_strides(Entry& entry) {
+  std::int64_t expected = 1;
+  for (std::size_t dim = entry.strides.size(); dim-- > 0;) {
+    if (entry.shape[dim] == 1) entry.strides[dim] = expected;
+    if (entry.strides[dim] != expected) return;
+    expected *= entry.shape[dim];
+  }
+  entry.strides.clear();
+}
+
 std::int64_t element_span(const Entry& entry) {
   const std::int64_t count = element_count(entry.shape);
   if (entry.strides.empty()) return count;
@@ -94,9 +121,7 @@ struct Index::Names {
 
 Index::Index(std::string format, Contents contents, std::span<const Bytes> files)
     : format_(std::move(format)), contents_(std::move(contents)) {
-  if (contents_.entries.size() + contents_.skipped.size() > kMaxTensors) {
-    fail(ErrorCode::limit, "it has more than {} tensors, the limit", with_commas(kMaxTensors));
-  }
+  check_limit(contents_.entries.size() + contents_.skipped.size(), kMaxTensors, "tensors");
   for (Entry& entry : contents_.entries) {
     try {
       validate(entry, files);
@@ -112,7 +137,9 @@ Index::Index(std::string format, Contents contents, std::span<const Bytes> files
     make_utf8(skipped.reason);
   }
   std::map<std::string, std::string> metadata;
-  for (const auto& [key, value] : contents_.metadata) metadata[as_utf8(key)] = as_utf8(value);
+  for (auto& [key, value] : contents_.metadata) {
+    make_utf8(metadata[as_utf8(key)] = std::move(value));
+  }
   contents_.metadata = std::move(metadata);
   name_entries();
   order_entries();

@@ -13,6 +13,7 @@
 
 #include "store/tensor/selection.h"
 #include "tensord/dtype.h"
+#include "tensord/error.h"
 
 namespace tensord {
 
@@ -25,6 +26,10 @@ inline std::string_view as_text(Bytes bytes) {
 inline constexpr std::size_t kMaxTensors = 1'000'000;
 inline constexpr std::size_t kMaxRank = 64;
 inline constexpr std::size_t kMaxNameBytes = 4096;
+inline constexpr std::size_t kMaxMetadataKeys = 100'000;
+
+/// The name of an array that is all that its file holds.
+inline constexpr std::string_view kBareTensorName = "tensor";
 
 struct Entry;
 
@@ -41,7 +46,7 @@ class Unpacker {
 /// PyTorch's quantisation: value = (stored - zero_point) * scale.
 struct Affine {
   /// One of each for the whole tensor, or one for each index of `axis`.
-  std::vector<float> scales;
+  std::vector<double> scales;
   std::vector<std::int64_t> zero_points;
   std::optional<std::size_t> axis;
 };
@@ -78,7 +83,21 @@ struct Contents {
   std::map<std::string, std::string> metadata;
   /// Each reads some data and throws if it fails a checksum of the format's.
   std::vector<std::function<void(const Poll&)>> checks;
+  /// A reader sets this if it can tell more than its name does, as that of zip archives can.
+  std::string_view format;
+
+  /// Adds another file's. Of two values for one metadata key, the earlier stays.
+  void append(Contents other);
 };
+
+/// Whether `error` can be the fault of one tensor, which leaves the rest of its file worth serving.
+bool concerns_one_tensor(const Error& error);
+
+/// Runs `add`. If that fails for the one tensor's sake, lists `name` as skipped and returns false.
+bool skip_on_failure(Contents& contents, const std::string& name, const std::function<void()>& add);
+
+/// Drops strides that say no more than row-major does, which opens the fast paths.
+void drop_plain_strides(Entry& entry);
 
 /// How many elements lie from the entry's first to its last, both included. Throws on overflow.
 std::int64_t element_span(const Entry& entry);

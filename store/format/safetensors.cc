@@ -6,6 +6,8 @@
 #include <cstring>
 #include <numeric>
 
+#include "store/format/cursor.h"
+#include "store/format/json_limits.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
 
@@ -49,9 +51,7 @@ void read_integers(json::array array, Shape& out) {
   for (auto item : array) {
     out.push_back(std::int64_t(item));
     if (out.back() < 0) throw simdjson::simdjson_error(simdjson::NUMBER_OUT_OF_RANGE);
-    if (out.size() > kMaxRank) {
-      fail(ErrorCode::limit, "it has more than {} dimensions, the limit", kMaxRank);
-    }
+    check_limit(out.size(), kMaxRank, "dimensions");
   }
 }
 
@@ -61,8 +61,12 @@ class Header {
       : input_(input), data_start_(kPrefixBytes + length) {}
 
   Contents read() && {
-    const simdjson::padded_string text(as_text(input_.bytes.first(data_start_)).substr(8));
-    refuse_crowded(text);
+    const std::string_view header = as_text(input_.bytes.first(data_start_)).substr(kPrefixBytes);
+    refuse_crowded_json(
+        header,
+        {{kMaxTensors, "tensors"}, {kMaxMetadataKeys, "metadata keys"}, {kMaxRank, "dimensions"}});
+    const simdjson::padded_string text(header);
+    contents_.entries.reserve(std::min(kMaxTensors, text.size() / kShortestEntry));
     json::parser parser;  // Owns the names in extents_.
     std::string_view name;
     try {
@@ -87,27 +91,12 @@ class Header {
   }
 
  private:
-  /// Counts the tensors before anything is allocated for them.
-  void refuse_crowded(std::string_view text) {
-    constexpr std::string_view kField = "\"data_offsets\"";
-    std::size_t count = 0;
-    if (text.size() > kMaxTensors * kShortestEntry) {
-      for (std::size_t at = 0; (at = text.find(kField, at)) != text.npos; ++at) ++count;
-    }
-    if (count > kMaxTensors) {
-      fail(ErrorCode::limit, "it has more than {} tensors, the limit", with_commas(kMaxTensors));
-    }
-    contents_.entries.reserve(std::min(kMaxTensors, text.size() / kShortestEntry));
-  }
-
   void read_metadata(json::value value) {
     if (value.is_null()) return;
     for (json::field field : value.get_object()) {
       const std::string key(field.unescaped_key().value());
       contents_.metadata[key] = std::string_view(field.value());
-      if (contents_.metadata.size() > kMaxMetadata) {
-        fail(ErrorCode::limit, "it has more than {} metadata keys, the limit", kMaxMetadata);
-      }
+      check_limit(contents_.metadata.size(), kMaxMetadataKeys, "metadata keys");
     }
   }
 
@@ -183,8 +172,6 @@ class Header {
            with_commas(size - data_start_ - end));
     }
   }
-
-  static constexpr std::size_t kMaxMetadata = 100'000;
 
   const Input& input_;
   std::uint64_t data_start_;

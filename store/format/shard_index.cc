@@ -6,6 +6,8 @@
 #include <set>
 #include <unordered_map>
 
+#include "store/format/cursor.h"
+#include "store/format/json_limits.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
 
@@ -14,15 +16,26 @@ namespace {
 
 namespace json = simdjson::ondemand;
 
-constexpr std::size_t kMaxIndexBytes = 100'000'000;
+constexpr std::size_t kMaxIndexBytes = 64 << 20;
+constexpr std::size_t kMaxShards = 4096;
 
-/// The file that the index names for each tensor.
-using WeightMap = std::unordered_map<std::string, std::string>;
+struct WeightMap {
+  std::set<std::string, std::less<>> files;
+  /// One of `files` for each tensor. Keras maps groups to lists of files, which are not here.
+  std::unordered_map<std::string, std::string_view> tensors;
+
+  std::string_view add_file(std::string_view name) {
+    check_limit(name.size(), kMaxNameBytes, "bytes in a file's name");
+    const auto known = files.find(name);
+    if (known != files.end()) return *known;
+    check_limit(files.size() + 1, kMaxShards, "shards");
+    return *files.emplace(name).first;
+  }
+};
 
 WeightMap parse(Bytes bytes) {
-  if (bytes.size() > kMaxIndexBytes) {
-    fail(ErrorCode::limit, "a shard index can have {} bytes", with_commas(kMaxIndexBytes));
-  }
+  check_limit(bytes.size(), kMaxIndexBytes, "bytes of shard index");
+  refuse_crowded_json(as_text(bytes), {{kMaxMetadataKeys, "keys"}, {kMaxTensors, "tensors"}});
   const simdjson::padded_string text(trim(as_text(bytes)));
   json::parser parser;
   WeightMap map;
@@ -32,11 +45,14 @@ WeightMap parse(Bytes bytes) {
     if (weight_map.error() == simdjson::NO_SUCH_FIELD) {
       fail(ErrorCode::bad_checkpoint, "it is JSON with no \"weight_map\", so no shard index");
     }
-    for (json::field field : weight_map.get_object()) {
+    json::object fields = weight_map.get_object();
+    check_limit(fields.count_fields(), kMaxTensors, "tensors");
+    for (json::field field : fields) {
       const std::string name(field.unescaped_key().value());
-      map[name] = std::string_view(field.value());
-      if (map.size() > kMaxTensors) {
-        fail(ErrorCode::limit, "it has more than {} tensors, the limit", with_commas(kMaxTensors));
+      if (field.value().type() == json::json_type::array) {
+        for (auto file : field.value().get_array()) map.add_file(std::string_view(file));
+      } else {
+        map.tensors[name] = map.add_file(std::string_view(field.value()));
       }
     }
   } catch (const simdjson::simdjson_error& error) {
@@ -54,34 +70,30 @@ bool is_shard_index(Bytes bytes) {
 
 Contents read_shard_index(const Input& input, Siblings& siblings) {
   const WeightMap map = parse(input.bytes);
-  WeightMap missing = map;
-  std::set<std::string> files;
-  for (const auto& [name, file] : map) files.insert(file);
-
+  auto missing = map.tensors;
   Contents all;
-  for (const std::string& file : files) {
+  for (const std::string& file : map.files) {
     Contents shard = read_shard(siblings.open(file), siblings);
+    // An index of HDF5 files names groups or a framework's variables, never the datasets.
+    if (shard.format == "hdf5") {
+      std::erase_if(missing, [&](const auto& listed) { return listed.second == file; });
+    }
     // As in transformers, a tensor that the index leaves out is served all the same.
     const auto belongs = [&](const std::string& name) {
-      const auto listed = map.find(name);
-      if (listed != map.end() && listed->second != file) return false;
+      const auto listed = map.tensors.find(name);
+      if (listed != map.tensors.end() && listed->second != file) return false;
       missing.erase(name);
       return true;
     };
-    for (Entry& entry : shard.entries) {
-      if (belongs(entry.name)) {
-        all.entries.push_back(std::move(entry));
-      } else {
-        all.skipped.push_back({entry.name, fmt::format("the copy in {}; the index names {}",
-                                                       quote(file), quote(map.at(entry.name)))});
-      }
-    }
-    for (SkippedEntry& skipped : shard.skipped) {
-      belongs(skipped.name);
-      all.skipped.push_back(std::move(skipped));
-    }
-    all.metadata.merge(shard.metadata);
-    std::ranges::move(shard.checks, std::back_inserter(all.checks));
+    for (const SkippedEntry& skipped : shard.skipped) belongs(skipped.name);
+    std::erase_if(shard.entries, [&](const Entry& entry) {
+      if (belongs(entry.name)) return false;
+      shard.skipped.push_back(
+          {entry.name, fmt::format("the copy in {}; the index names {}", quote(file),
+                                   quote(map.tensors.at(entry.name)))});
+      return true;
+    });
+    all.append(std::move(shard));
   }
   if (!missing.empty()) {
     const auto& [name, file] = *std::ranges::min_element(missing);

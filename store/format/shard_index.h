@@ -1,4 +1,4 @@
-// A JSON file whose "weight_map" says which file holds each tensor.
+// A JSON file whose "weight_map" says which file holds each tensor or, for Keras, each group.
 #pragma once
 
 #include "store/format/format.h"

@@ -4,12 +4,15 @@
 #include <array>
 #include <cstring>
 
+#include "store/tensor/dequantise.h"
 #include "store/tensor/kernels.h"
 
 namespace tensord {
 namespace {
 
-Decoder decoder(DType dtype) { return element_decoder(dtype); }
+Decoder decoder(DType dtype) {
+  return info(dtype).kind == DTypeKind::quantised ? block_decoder(dtype) : element_decoder(dtype);
+}
 
 }  // namespace
 

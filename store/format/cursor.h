@@ -1,0 +1,75 @@
+// The two guards that every binary parser here reads through.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <string_view>
+
+#include "store/format/index.h"
+
+namespace tensord {
+
+/// Reads bytes in order, and throws rather than pass their end.
+class Cursor {
+ public:
+  /// `what` is the subject of that error, such as "the GGUF header", and must outlive this object.
+  Cursor(Bytes bytes, std::string_view what) : bytes_(bytes), what_(what) {}
+
+  std::uint64_t position() const { return position_; }
+  Bytes rest() const { return bytes_.subspan(position_); }
+
+  /// Numbers are little-endian until this is called.
+  void use_big_endian() { big_endian_ = true; }
+  bool big_endian() const { return big_endian_; }
+
+  Bytes take(std::uint64_t count) {
+    if (count > bytes_.size() - position_) overrun();
+    position_ += count;
+    return bytes_.subspan(position_ - count, count);
+  }
+
+  template <typename Number>
+  Number read() {
+    std::array<std::byte, sizeof(Number)> raw;
+    std::ranges::copy(take(raw.size()), raw.begin());
+    if (big_endian_) std::ranges::reverse(raw);
+    return std::bit_cast<Number>(raw);
+  }
+
+  /// A length of type `Length`, then that many bytes.
+  template <typename Length>
+  std::string_view text() {
+    return as_text(take(read<Length>()));
+  }
+
+ private:
+  [[noreturn]] void overrun() const;
+
+  Bytes bytes_;
+  std::string_view what_;
+  std::uint64_t position_ = 0;
+  bool big_endian_ = false;
+};
+
+/// Throws "it has more than `limit` `what`, the limit" if `count` is past `limit`.
+void check_limit(std::uint64_t count, std::uint64_t limit, std::string_view what);
+
+/// A limit that is used up bit by bit.
+class Allowance {
+ public:
+  Allowance(std::uint64_t limit, std::string_view what) : limit_(limit), what_(what) {}
+
+  void spend(std::uint64_t amount = 1) {
+    spent_ += std::min(amount, limit_ + 1);
+    if (spent_ > limit_) check_limit(spent_, limit_, what_);
+  }
+
+ private:
+  std::uint64_t limit_;
+  std::string_view what_;
+  std::uint64_t spent_ = 0;
+};
+
+}  // namespace tensord

@@ -1,0 +1,199 @@
+#include "store/format/hdf5/helper.h"
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <link.h>
+#include <poll.h>
+#include <spawn.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <cstring>
+#include <filesystem>
+
+#include "store/format/shelf.h"
+#include "store/tensor/fail.h"
+#include "store/tensor/text.h"
+
+namespace tensord::hdf5 {
+namespace {
+
+constexpr const char* kProgram = "tensord-hdf5";
+constexpr const char* kProgramVariable = "TENSORD_HDF5_HELPER";
+/// The helper limits its own processor time. This is for one that is stopped, or waits on a disk.
+constexpr timeval kMaxSilence{120, 0};
+/// What an idle helper counts for on the shelf, which so holds at most 16.
+constexpr std::uint64_t kHelperBytes = shelf::kCapacityBytes / 16;
+
+/// The folder of the executable or the shared library that this code is linked into.
+std::filesystem::path own_folder() {
+  Dl_info symbol;
+  void* module = nullptr;
+  dladdr1(reinterpret_cast<void*>(own_folder), &symbol, &module, RTLD_DL_LINKMAP);
+  const char* library = module != nullptr ? static_cast<link_map*>(module)->l_name : "";
+  std::error_code ignored;
+  return (*library != '\0' ? std::filesystem::weakly_canonical(library, ignored)
+                           : std::filesystem::read_symlink("/proc/self/exe", ignored))
+      .parent_path();
+}
+
+std::string find_program() {
+  if (const char* chosen = secure_getenv(kProgramVariable)) return chosen;
+  static const std::filesystem::path folder = own_folder();
+  // From a wheel, from bin/ or lib/, and from lib/<triplet>/.
+  for (const char* way : {".", "../libexec/tensord", "../../libexec/tensord"}) {
+    const std::filesystem::path program = folder / way / kProgram;
+    if (access(program.c_str(), X_OK) == 0) return program;
+  }
+  fail(ErrorCode::unsupported,
+       "HDF5 needs the program {}, which is neither in {} nor in ../libexec/tensord. Install it "
+       "there, or set {} to its path.",
+       kProgram, quote(folder.string()), kProgramVariable);
+}
+
+/// Starts the program with `socket` as its standard input, and no terminal's signals or output.
+pid_t spawn(const Fd& socket) {
+  std::string program = find_program();
+  std::string flag(kProtocolFlag);
+  const std::array<char*, 3> arguments = {program.data(), flag.data(), nullptr};
+
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, socket.get(), STDIN_FILENO);
+  posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
+  posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  sigset_t signals;
+  sigemptyset(&signals);
+  posix_spawnattr_setsigmask(&attributes, &signals);
+  sigfillset(&signals);
+  posix_spawnattr_setsigdefault(&attributes, &signals);
+  posix_spawnattr_setflags(&attributes,
+                           POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETPGROUP);
+  pid_t pid = 0;
+  const int error =
+      posix_spawn(&pid, program.c_str(), &actions, &attributes, arguments.data(), environ);
+  posix_spawnattr_destroy(&attributes);
+  posix_spawn_file_actions_destroy(&actions);
+  if (error != 0) fail_system("cannot start " + quote(program), error);
+  return pid;
+}
+
+class Helper {
+ public:
+  Helper() {
+    std::array<int, 2> ends{};
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+      fail_system("cannot start the HDF5 helper");
+    }
+    socket_ = Fd(ends[0]);
+    const Fd theirs(ends[1]);
+    setsockopt(socket_.get(), SOL_SOCKET, SO_RCVTIMEO, &kMaxSilence, sizeof(kMaxSilence));
+    pid_ = spawn(theirs);
+  }
+  Helper(const Helper&) = delete;
+  Helper& operator=(const Helper&) = delete;
+  ~Helper() { end(); }
+
+  /// An idle helper says nothing, so anything to read is the end of its socket.
+  bool has_gone() const {
+    pollfd watched{socket_.get(), POLLIN, 0};
+    return poll(&watched, 1, 0) != 0;
+  }
+
+  void ask(Kind kind, const Query& query, int descriptor) {
+    if (!send_frame(socket_, kind, encode(query), descriptor)) lost();
+  }
+
+  /// The header of the next frame. Throws what the helper reports.
+  FrameHeader next() {
+    FrameHeader header;
+    read(std::as_writable_bytes(std::span(&header, 1)));
+    if (header.size > kMaxPayloadBytes) confused();
+    if (header.kind != Kind::error) return header;
+    const auto [code, message] = decode_pair(payload(header));
+    fail(parse_error_code(code), "{}", printable(message));
+  }
+
+  std::string payload(FrameHeader header) {
+    std::string bytes(header.size, '\0');
+    read(std::as_writable_bytes(std::span(bytes)));
+    return bytes;
+  }
+
+  void read(std::span<std::byte> out) {
+    if (!receive(socket_, out)) lost();
+  }
+
+  [[noreturn]] static void confused() {
+    fail(ErrorCode::bad_checkpoint, "the HDF5 helper answered nonsense. The file may be damaged.");
+  }
+
+ private:
+  /// Returns its wait status. A forked child leaves its parent's helper alone.
+  int end() {
+    int status = 0;
+    const pid_t pid = std::exchange(pid_, 0);
+    // Only a child that nobody has waited for is sure to own its number still.
+    if (pid != 0 && parent_ == getpid() && waitpid(pid, &status, WNOHANG) == 0) {
+      kill(pid, SIGKILL);
+      TEMP_FAILURE_RETRY(waitpid(pid, &status, 0));
+    }
+    return status;
+  }
+
+  [[noreturn]] void lost() {
+    const bool was_silent = !has_gone();
+    const int status = end();
+    if (was_silent) {
+      fail(ErrorCode::deadline_exceeded, "the HDF5 helper was silent for {} s, the limit",
+           kMaxSilence.tv_sec);
+    }
+    if (!WIFSIGNALED(status)) {
+      fail(ErrorCode::internal, "{} exited with {}. Is it of this version, with libhdf5 installed?",
+           kProgram, WEXITSTATUS(status));
+    }
+    if (WTERMSIG(status) == SIGPROF) {
+      fail(ErrorCode::limit, "libhdf5 passed its time limit on it. The file is probably damaged.");
+    }
+    fail(ErrorCode::bad_checkpoint, "libhdf5 crashed on it (signal {}). The file may be damaged.",
+         WTERMSIG(status));
+  }
+
+  Fd socket_;
+  pid_t pid_ = 0;
+  pid_t parent_ = getpid();
+};
+
+/// Sends a request, and has `take` read the payload of each frame before the end.
+void converse(Kind kind, const Query& query, int descriptor,
+              const std::function<void(Helper&, FrameHeader)>& take) {
+  auto helper = shelf::take<Helper>(kProgram);
+  if (!helper || helper->has_gone()) helper = std::make_shared<Helper>();
+  helper->ask(kind, query, descriptor);
+  for (FrameHeader header; (header = helper->next()).kind != Kind::end;) take(*helper, header);
+  shelf::put(kProgram, std::move(helper), kHelperBytes);
+}
+
+}  // namespace
+
+void list_file(int descriptor, const Place& place,
+               const std::function<void(Kind, std::string_view)>& visit) {
+  converse(Kind::list, {place}, descriptor,
+           [&](Helper& helper, FrameHeader header) { visit(header.kind, helper.payload(header)); });
+}
+
+void read_box(int descriptor, const Query& query, std::span<std::byte> out) {
+  converse(Kind::read, query, descriptor, [&](Helper& helper, FrameHeader header) {
+    if (header.kind != Kind::data || header.size > out.size()) Helper::confused();
+    helper.read(out.first(header.size));
+    out = out.subspan(header.size);
+  });
+  if (!out.empty()) Helper::confused();
+}
+
+}  // namespace tensord::hdf5

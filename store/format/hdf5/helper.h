@@ -1,0 +1,22 @@
+// The store's side of tensord-hdf5, the process that keeps libhdf5 out of daemons and workers.
+//
+// A helper serves one request at a time, for any file. Between requests it waits on the shelf,
+// which ends it after a few seconds. One that has failed in any way is never used again.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string_view>
+
+#include "store/format/hdf5/wire.h"
+
+namespace tensord::hdf5 {
+
+/// Calls `visit` with each `dataset`, `skipped` and `attribute` frame of the file.
+void list_file(int descriptor, const Place& place,
+               const std::function<void(Kind, std::string_view payload)>& visit);
+
+/// Fills `out` with a box of a dataset.
+void read_box(int descriptor, const Query& query, std::span<std::byte> out);
+
+}  // namespace tensord::hdf5

@@ -1,0 +1,75 @@
+// What the store and tensord-hdf5 say to each other, over a Unix socket.
+//
+// The store sends one request, with the file's descriptor. The helper answers with any number of
+// frames, of which the last is `end` or `error`. It runs libhdf5 on files that anyone may have
+// written, so the store trusts its answers no more than it does a file.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "store/format/index.h"
+#include "store/os/fd.h"
+
+namespace tensord::hdf5 {
+
+/// The helper's one argument. It changes whenever anything in this file does.
+inline constexpr std::string_view kProtocolFlag = "--protocol=1";
+inline constexpr std::uint32_t kMaxPayloadBytes = 8 << 20;
+
+enum class Kind : std::uint32_t { list, read, dataset, skipped, attribute, data, error, end };
+
+struct FrameHeader {
+  Kind kind = Kind::end;
+  std::uint32_t size = 0;
+};
+
+/// Where an HDF5 file lies within the file whose descriptor is sent.
+struct Place {
+  /// Equal only for one file, so that the helper can keep it open between requests.
+  std::uint64_t serial = 0;
+  std::uint64_t offset = 0;
+  std::uint64_t packed_size = 0;
+  std::uint64_t size = 0;
+  std::uint64_t is_deflated = 0;
+};
+
+/// For `list` and `read`. Only the second has a dataset's path, and a box of it.
+struct Query {
+  Place place;
+  std::string path{};
+  Box box{};
+};
+
+struct Dataset {
+  std::string path;
+  DType dtype = DType::f32;
+  Shape shape{};
+  bool big_endian = false;
+  bool has_checksums = false;
+  /// Where the elements lie in the HDF5 file, if they are contiguous and need no conversion.
+  std::optional<std::uint64_t> offset{};
+};
+
+/// For `skipped`, a path and a reason. For `attribute`, a name and a value. For `error`, the name
+/// of a code and a message.
+struct TextPair {
+  std::string first;
+  std::string second;
+};
+
+std::string encode(const Query& query);
+std::string encode(const Dataset& dataset);
+std::string encode(const TextPair& pair);
+
+/// These throw on a malformed payload.
+Query decode_query(std::string_view payload);
+Dataset decode_dataset(std::string_view payload);
+TextPair decode_pair(std::string_view payload);
+
+/// These two return false if the other end has gone, or the socket's timeout has passed.
+bool send_frame(const Fd& socket, Kind kind, std::string_view payload, int descriptor = -1);
+bool receive(const Fd& socket, std::span<std::byte> out, Fd* descriptor = nullptr);
+
+}  // namespace tensord::hdf5

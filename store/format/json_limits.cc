@@ -1,0 +1,42 @@
+#include "store/format/json_limits.h"
+
+#include <array>
+
+#include "store/format/cursor.h"
+
+namespace tensord {
+
+void refuse_crowded_json(std::string_view text, std::initializer_list<JsonWidth> widths) {
+  constexpr std::size_t kShortBytes = 16 << 20;
+  constexpr std::size_t kMaxDepth = 64;
+  if (text.size() <= kShortBytes) return;
+
+  Allowance values(16'000'000, "JSON values");
+  std::array<std::uint64_t, kMaxDepth + 1> items{};
+  std::size_t depth = 0;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    switch (text[at]) {
+      case '"':
+        for (++at; at < text.size() && text[at] != '"'; ++at) at += text[at] == '\\';
+        break;
+      case '{':
+      case '[':
+        values.spend();
+        check_limit(++depth, kMaxDepth, "levels of nested JSON");
+        items[depth] = 1;
+        break;
+      case '}':
+      case ']': depth -= depth > 0; break;
+      case ',':
+        values.spend();
+        if (depth > 0 && depth <= widths.size()) {
+          const JsonWidth& width = widths.begin()[depth - 1];
+          check_limit(++items[depth], width.limit, width.what);
+        }
+        break;
+      default: break;
+    }
+  }
+}
+
+}  // namespace tensord

@@ -1,0 +1,133 @@
+#include "store/format/pytorch/pytorch.h"
+
+#include <map>
+
+#include "store/format/pytorch/walk.h"
+#include "store/format/zip.h"
+#include "store/tensor/fail.h"
+#include "store/tensor/text.h"
+
+namespace tensord {
+namespace {
+
+using pickle::Pickle;
+using pickle::StorageId;
+using pickle::Value;
+
+bool is_big_endian(const Zip& zip, const std::string& root) {
+  const ZipMember* member = zip.find(root + "byteorder");
+  if (member == nullptr) return false;
+  const std::string order = member->open().text(0, std::min<std::uint64_t>(member->size, 16));
+  if (order != "little" && order != "big") {
+    fail(ErrorCode::bad_checkpoint, "its byte order is {}, not little or big", quote(order));
+  }
+  return order == "big";
+}
+
+/// The members of `folder`. Each is opened once, so that its views share a decompressor.
+auto storages_in(const Zip& zip, std::string folder) {
+  return [&zip, folder = std::move(folder),
+          deflated = std::map<const ZipMember*, Region>()](std::string_view key) mutable {
+    const std::string name = folder + std::string(key.substr(0, kMaxNameBytes));
+    const ZipMember* member = zip.find(name);
+    if (member == nullptr) {
+      fail(ErrorCode::bad_checkpoint, "the archive lacks its storage, {}", quote(name));
+    }
+    Region data = member->open();
+    return data.is_decoded() ? deflated.try_emplace(member, data).first->second : data;
+  };
+}
+
+/// Finds the storages that follow the pickles, each a count and then its elements.
+std::map<std::string, Region, std::less<>> locate_storages(const Pickle& object, Value keys,
+                                                           const Region& data) {
+  check_limit(keys.items().size(), kMaxZipMembers, "storages");
+  const auto key_of = [](std::string_view key) {
+    check_limit(key.size(), 64, "bytes in a storage's key");
+    return std::string(key);
+  };
+  std::map<std::string, StorageId> ids;
+  for (const Value& id : object.persistent_ids()) {
+    if (const auto storage = StorageId::parse(id)) ids.emplace(key_of(storage->key), *storage);
+    check_limit(ids.size(), kMaxZipMembers, "storages");
+  }
+  std::map<std::string, Region, std::less<>> storages;
+  std::uint64_t position = 0;
+  for (const Value& key : keys.items()) {
+    const auto id = ids.find(key_of(key.text()));
+    std::int64_t count = 0;
+    data.copy(position, std::as_writable_bytes(std::span(&count, 1)));
+    if (id == ids.end() || id->second.count != count) {
+      fail(ErrorCode::bad_checkpoint, "the storage {} is not as the pickle describes it",
+           quote(key.text()));
+    }
+    const std::uint64_t bytes = element_count(Shape{count}) * id->second.element_bytes();
+    storages[id->first] = data.part(position + sizeof(count), bytes);
+    position += sizeof(count) + bytes;
+  }
+  return storages;
+}
+
+}  // namespace
+
+Contents read_pytorch_zip(const Zip& zip, const std::string& root) {
+  Contents contents;
+  contents.format = "pytorch";
+  pickle::Budget budget;
+  const bool big_endian = is_big_endian(zip, root);
+  const Pickle data(zip.find(root + "data.pkl")->open(), budget);
+  list_tensors(data, data.root(), "", {storages_in(zip, root + "data/"), big_endian}, budget,
+               contents);
+
+  if (const ZipMember* member = zip.find(root + "constants.pkl")) {
+    contents.format = "torchscript";
+    const Pickle constants(member->open(), budget);
+    const pickle::Storages storages{storages_in(zip, root + "constants/"), big_endian};
+    const auto values = constants.root().items();
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      budget.steps.spend(10 + constants.object_count() / 64);
+      list_tensors(constants, values[i], fmt::format("CONSTANTS.c{}", i), storages, budget,
+                   contents);
+    }
+  }
+  return contents;
+}
+
+bool is_legacy_pytorch(Bytes bytes) {
+  // The first pickle is one number, which protocol 1 writes in decimal.
+  const std::string_view head = as_text(bytes).substr(0, 32);
+  return head.starts_with("L119547037146038801333356L") ||
+         (head.starts_with('\x80') &&
+          head.find("\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19") != std::string_view::npos);
+}
+
+Contents read_legacy_pytorch(const Input& input, Siblings& /*siblings*/) {
+  constexpr std::int64_t kVersion = 1001;
+  pickle::Budget budget;
+  Region rest(input);
+  const auto next = [&] {
+    auto one = std::make_unique<const Pickle>(rest, budget);
+    rest = rest.part(one->length(), rest.size() - one->length());
+    return one;
+  };
+  next();  // The magic number.
+  if (const std::int64_t version = next()->root().integer(); version != kVersion) {
+    fail(ErrorCode::unsupported, "it is version {} of PyTorch's stream, not {}", version, kVersion);
+  }
+  next();  // The writer's byte order, which does not matter: the storages are little-endian.
+  const auto object = next();
+  const auto keys = next();
+  const auto storages = locate_storages(*object, keys->root(), rest);
+  const auto find = [&](std::string_view key) {
+    const auto found = storages.find(key);
+    if (found == storages.end()) {
+      fail(ErrorCode::bad_checkpoint, "the file lacks its storage, {}", quote(key));
+    }
+    return found->second;
+  };
+  Contents contents;
+  list_tensors(*object, object->root(), "", {find}, budget, contents);
+  return contents;
+}
+
+}  // namespace tensord

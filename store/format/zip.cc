@@ -1,0 +1,207 @@
+#include "store/format/zip.h"
+
+#include <zip.h>
+#include <zlib.h>
+
+#include <algorithm>
+#include <exception>
+
+#include "store/format/cursor.h"
+#include "store/format/inflate.h"
+#include "store/tensor/fail.h"
+#include "store/tensor/text.h"
+
+namespace tensord {
+namespace {
+
+constexpr std::uint64_t kTailBytes = 66 << 10;  // The end records, and the longest comment.
+
+/// libzip allocates for the count in a zip64 end record before it reads the directory.
+void refuse_crowded(const Region& archive) {
+  constexpr std::string_view kLocator = "PK\6\7";
+  constexpr std::string_view kEnd = "PK\5\6";
+  const std::uint64_t size = std::min(archive.size(), kTailBytes);
+  const std::string tail = archive.text(archive.size() - size, size);
+  const auto number = [](std::string_view text) {
+    return Cursor(std::as_bytes(std::span(text)), "the zip directory").read<std::uint64_t>();
+  };
+  for (std::size_t at = 0; (at = tail.find(kLocator, at)) != tail.npos; ++at) {
+    if (at + 24 > size || tail.compare(at + 20, kEnd.size(), kEnd) != 0) continue;
+    const std::uint64_t record = number(tail.substr(at + 8, 8));
+    if (record > archive.size() || archive.size() - record < 40) continue;
+    const std::string fields = archive.text(record, 40);
+    if (!fields.starts_with("PK\6\6")) continue;
+    check_limit(number(fields.substr(32)), kMaxZipMembers, "zip members");
+  }
+}
+
+/// libzip over a region.
+class Directory {
+ public:
+  explicit Directory(const Region& archive) : archive_(archive) {
+    zip_error_init(&error_);
+    zip_source_t* source = zip_source_function_create(serve, this, &error_);
+    if (source == nullptr) throw std::bad_alloc();
+    zip_.reset(zip_open_from_source(source, ZIP_RDONLY, &error_));
+    if (!zip_) zip_source_free(source);
+    const std::string cause = zip_error_strerror(&error_);
+    zip_error_fini(&error_);
+    if (thrown_) std::rethrow_exception(thrown_);
+    if (!zip_) {
+      fail(ErrorCode::bad_checkpoint,
+           "it starts as a zip archive, but its directory is missing or damaged ({}). Is the "
+           "download incomplete?",
+           cause);
+    }
+  }
+
+  std::uint64_t size() const { return zip_get_num_entries(zip_.get(), 0); }
+
+  ZipMember member(std::uint64_t index) {
+    zip_stat_t stat;
+    const char* name = zip_get_name(zip_.get(), index, ZIP_FL_ENC_RAW);
+    if (name == nullptr || zip_stat_index(zip_.get(), index, ZIP_FL_ENC_RAW, &stat) != 0) {
+      fail(ErrorCode::bad_checkpoint, "the zip directory is damaged: {}", zip_strerror(zip_.get()));
+    }
+    const bool is_encrypted = stat.encryption_method != ZIP_EM_NONE;
+    const bool has_data = stat.comp_size > 0 && !is_encrypted;
+    return {.name = name,
+            .packed = archive_.part(has_data ? data_start(index, name) : 0, stat.comp_size),
+            .size = stat.size,
+            .crc = stat.crc,
+            .method = stat.comp_method,
+            .is_encrypted = is_encrypted};
+  }
+
+ private:
+  /// libzip has no call for this, but it shows in where the member's first byte is read from.
+  std::uint64_t data_start(std::uint64_t index, std::string_view name) {
+    const std::unique_ptr<zip_file_t, decltype(&zip_fclose)> file(
+        zip_fopen_index(zip_.get(), index, ZIP_FL_COMPRESSED), zip_fclose);
+    char first = 0;
+    const bool found = file && zip_fread(file.get(), &first, 1) == 1;
+    if (thrown_) std::rethrow_exception(thrown_);
+    if (!found) {
+      fail(ErrorCode::bad_checkpoint,
+           "the zip member {} is not where the directory says. Is the download incomplete?",
+           quote(name));
+    }
+    return last_read_;
+  }
+
+  std::int64_t read(void* out, std::uint64_t size) {
+    size = std::min(size, archive_.size() - position_);
+    if (!zip_) directory_bytes_.spend(size);
+    // libzip reads the directory a field at a time, which would be a system call each.
+    if (position_ < buffer_start_ || position_ + size > buffer_start_ + buffer_.size()) {
+      const std::uint64_t wanted = std::max<std::uint64_t>(size, zip_ ? 256 : kTailBytes);
+      buffer_ = archive_.text(position_, std::min(wanted, archive_.size() - position_));
+      buffer_start_ = position_;
+    }
+    buffer_.copy(static_cast<char*>(out), size, position_ - buffer_start_);
+    last_read_ = position_;
+    position_ += size;
+    return size;
+  }
+
+  std::int64_t answer(zip_source_cmd_t command, void* data, std::uint64_t size) {
+    switch (command) {
+      case ZIP_SOURCE_READ: return read(data, size);
+      case ZIP_SOURCE_TELL: return position_;
+      case ZIP_SOURCE_SUPPORTS: return ZIP_SOURCE_SUPPORTS_SEEKABLE;
+      case ZIP_SOURCE_ERROR: return zip_error_to_data(&error_, data, size);
+      case ZIP_SOURCE_SEEK: {
+        const auto to =
+            zip_source_seek_compute_offset(position_, archive_.size(), data, size, &error_);
+        if (to < 0) return -1;
+        position_ = to;
+        return 0;
+      }
+      case ZIP_SOURCE_STAT: {
+        auto* stat = static_cast<zip_stat_t*>(data);
+        stat->size = archive_.size();
+        stat->valid |= ZIP_STAT_SIZE;
+        return sizeof(*stat);
+      }
+      default: return 0;
+    }
+  }
+
+  static zip_int64_t serve(void* self, void* data, zip_uint64_t size, zip_source_cmd_t command) {
+    auto& directory = *static_cast<Directory*>(self);
+    try {
+      return directory.answer(command, data, size);
+    } catch (...) {
+      directory.thrown_ = std::current_exception();
+      zip_error_set(&directory.error_, ZIP_ER_READ, 0);
+      return -1;
+    }
+  }
+
+  const Region& archive_;
+  Allowance directory_bytes_{kMaxZipDirectoryBytes, "bytes of zip directory"};
+  std::uint64_t position_ = 0;
+  std::uint64_t last_read_ = 0;
+  std::string buffer_;
+  std::uint64_t buffer_start_ = 0;
+  zip_error_t error_{};
+  std::exception_ptr thrown_;
+  // Last, because discarding it calls serve().
+  std::unique_ptr<zip_t, decltype(&zip_discard)> zip_{nullptr, zip_discard};
+};
+
+void check_crc(const ZipMember& member, const Poll& poll) {
+  const Region content = member.open();
+  std::vector<std::byte> buffer(std::min<std::uint64_t>(content.size(), 1 << 20));
+  uLong crc = 0;
+  for (std::uint64_t at = 0; at < content.size(); at += buffer.size()) {
+    poll();
+    buffer.resize(std::min<std::uint64_t>(buffer.size(), content.size() - at));
+    content.copy(at, buffer);
+    crc = crc32_z(crc, reinterpret_cast<const Bytef*>(buffer.data()), buffer.size());
+  }
+  if (crc != member.crc) {
+    fail(ErrorCode::bad_checkpoint, "the zip member {} fails its CRC. Download the file again.",
+         quote(member.name));
+  }
+}
+
+}  // namespace
+
+Region ZipMember::open() const {
+  if (is_encrypted) fail(ErrorCode::unsupported, "the zip member {} is encrypted", quote(name));
+  if (method == ZIP_CM_STORE) return packed.part(0, size);
+  if (method == ZIP_CM_DEFLATE) return inflated(packed, size);
+  fail(ErrorCode::unsupported,
+       "the zip member {} has compression method {}. Zip it again, stored or deflated.",
+       quote(name), method);
+}
+
+Zip::Zip(const Region& archive) : members_(std::make_shared<std::vector<ZipMember>>()) {
+  refuse_crowded(archive);
+  Directory directory(archive);
+  check_limit(directory.size(), kMaxZipMembers, "zip members");
+  members_->reserve(directory.size());
+  for (std::uint64_t index = 0; index < directory.size(); ++index) {
+    ZipMember member = directory.member(index);
+    if (!member.name.ends_with('/')) by_name_.push_back(&members_->emplace_back(std::move(member)));
+  }
+  std::ranges::stable_sort(by_name_, {}, &ZipMember::name);
+}
+
+const ZipMember* Zip::find(std::string_view name) const {
+  const auto found = std::ranges::equal_range(
+      by_name_, name, {}, [](const ZipMember* member) { return std::string_view(member->name); });
+  return found.empty() ? nullptr : found.back();
+}
+
+std::function<void(const Poll&)> Zip::crc_check() const {
+  return [members = members_](const Poll& poll) {
+    for (const ZipMember& member : *members) {
+      // torch.serialization.set_crc32_options(False) writes zeros.
+      if (member.crc != 0) check_crc(member, poll);
+    }
+  };
+}
+
+}  // namespace tensord
