@@ -15,3 +15,6 @@ function(tensord_test name)
   add_test(NAME ${name} COMMAND ${name}_test)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endfunction()
+
+add_subdirectory(format)
+add_subdirectory(fuzz)

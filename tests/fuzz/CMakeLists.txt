@@ -1,0 +1,42 @@
+option(TENSORD_FUZZ "Build the libFuzzer targets. It needs Clang; tests/fuzz/run sets it up." OFF)
+if(NOT TENSORD_FUZZ)
+  return()
+endif()
+
+add_compile_options(-O1 -fsanitize=fuzzer-no-link)
+target_compile_options(tensord_format PRIVATE -fsanitize=fuzzer-no-link)
+# One Highway target builds quickly, and the tests run all the others.
+target_compile_definitions(tensord_tensor PRIVATE HWY_COMPILE_ONLY_STATIC)
+add_custom_target(fuzzers)
+
+# tensord_fuzzer(NAME SOURCE...) builds fuzz/NAME, which ./run finds there. Its seeds are the files
+# in seeds/NAME if there is such a folder, else the formats' fixtures.
+function(tensord_fuzzer name)
+  add_executable(${name}_fuzzer ${ARGN})
+  target_link_libraries(${name}_fuzzer PRIVATE tensord_tensor -fsanitize=fuzzer)
+  set_target_properties(${name}_fuzzer PROPERTIES
+    OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/fuzz)
+  add_dependencies(fuzzers ${name}_fuzzer)
+endfunction()
+
+add_library(fuzz_reader STATIC
+  read_all.cc
+  ../format/checkpoint.cc
+  ${PROJECT_SOURCE_DIR}/store/fill.cc
+  ${PROJECT_SOURCE_DIR}/store/plan.cc)
+target_link_libraries(fuzz_reader PUBLIC tensord_format)
+target_compile_definitions(fuzz_reader PRIVATE
+  TENSORD_FIXTURES="${PROJECT_SOURCE_DIR}/tests/format/fixtures")
+
+# One for each line of the table of formats. "pytorch" is the legacy stream, and so the pickle
+# reader; "zip" has deflate and all that an archive can hold.
+foreach(format IN ITEMS gguf npy pytorch safetensors "shard index" zip)
+  string(REPLACE " " "_" name ${format})
+  tensord_fuzzer(${name} format_fuzzer.cc)
+  target_compile_definitions(${name}_fuzzer PRIVATE TENSORD_FORMAT="${format}")
+  target_link_libraries(${name}_fuzzer PRIVATE fuzz_reader)
+endforeach()
+
+tensord_fuzzer(hdf5 hdf5_fuzzer.cc)
+target_link_libraries(hdf5_fuzzer PRIVATE fuzz_reader)
+add_dependencies(fuzzers tensord-hdf5)
