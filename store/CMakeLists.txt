@@ -22,8 +22,23 @@ set_source_files_properties(tensor/dequantise.cc tensor/kernels.cc PROPERTIES CO
 add_subdirectory(format)
 
 add_library(tensord_store STATIC
+  build.cc
+  cache.cc
+  catalog.cc
+  file_snapshot.cc
+  file_source.cc
   fill.cc
-  plan.cc)
+  mapped_file.cc
+  os/fault_guard.cc
+  os/holds.cc
+  os/machine.cc
+  os/mapping.cc
+  pieces.cc
+  plan.cc
+  roots.cc
+  segment.cc
+  store.cc
+  stream.cc)
 target_link_libraries(tensord_store
   PUBLIC tensord_format
   PRIVATE Boost::headers PkgConfig::xxhash Threads::Threads)

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <condition_variable>
+#include <map>
+#include <mutex>
+#include <set>
+
+#include "store/file_snapshot.h"
+#include "store/roots.h"
+
+namespace tensord {
+
+/// The checkpoints under the roots.
+class FileSource final : public Source {
+ public:
+  explicit FileSource(Roots roots) : roots_(std::move(roots)) {}
+
+  Opened open(const std::string& name, const std::string& version, const Lookup& lookup) override;
+  std::vector<std::string> list(const Lookup& /*lookup*/) override { return roots_.list(); }
+
+ private:
+  Location main_file_of(const Location& folder);
+  Member map(const Location& location, const std::string& name);
+  std::shared_ptr<const Snapshot> snapshot_of(const Location& main, const Poll& poll);
+
+  Roots roots_;
+  FileTable files_;
+
+  std::mutex mutex_;
+  /// By the id of the main file. One shard index can lead to other shards in each folder it is in.
+  std::multimap<std::uint64_t, std::weak_ptr<const FileSnapshot>> snapshots_;
+  std::size_t prune_at_ = 0;
+  /// The main files whose index some thread is reading. Others wait for its snapshot.
+  std::set<std::uint64_t> reading_;
+  std::condition_variable read_;
+};
+
+}  // namespace tensord

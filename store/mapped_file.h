@@ -1,0 +1,91 @@
+#pragma once
+
+#include <sys/stat.h>
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "store/format/index.h"
+#include "store/os/fault_guard.h"
+#include "store/os/fd.h"
+#include "store/os/mapping.h"
+
+namespace tensord {
+
+/// What tells one state of a file from the next.
+struct FileStamp {
+  std::uint64_t device = 0;
+  std::uint64_t inode = 0;
+  std::uint64_t size = 0;
+  std::uint64_t links = 0;
+  std::int64_t modified_ns = 0;
+  std::int64_t changed_ns = 0;
+
+  static FileStamp of(const struct stat& status);
+  static FileStamp of(const Fd& file);
+};
+
+/// One version of a file, mapped read-only. Reading it never crashes, but the bytes count only if
+/// check() passes afterwards.
+class MappedFile {
+ public:
+  enum class Health { intact, deleted, changed, unreadable };
+
+  /// `handle` may be an O_PATH descriptor. Throws if another process is writing the file.
+  MappedFile(const Fd& handle, std::string path);
+
+  const std::string& path() const { return path_; }
+  const Fd& descriptor() const { return file_; }
+  const Mapping& mapping() const { return mapping_; }
+  Bytes bytes() const { return mapping_.bytes(); }
+  /// As it was at open.
+  const FileStamp& stamp() const { return stamp_; }
+  /// Unlike that of any other file or segment, of this daemon or another.
+  std::uint64_t id() const { return id_; }
+
+  /// Whether a byte is surely in the page cache. It never waits on the disk.
+  bool is_resident(std::uint64_t offset) const;
+
+  /// How much of the file is in the page cache, estimated from a sample if the file is large.
+  /// Of a file that this user could not write, the kernel says that all is.
+  std::uint64_t resident_bytes() const;
+
+  /// Asks the file system. `changed` and `unreadable` are final.
+  Health health() const;
+
+  /// Throws unless all that has been read so far is the version that was opened.
+  void check() const;
+
+ private:
+  bool is_in_core(std::uint64_t offset) const;
+
+  std::string path_;
+  Fd file_;
+  FileStamp stamp_;
+  Mapping mapping_;
+  FaultGuard guard_;
+  std::uint64_t id_;
+
+  mutable std::mutex mutex_;
+  mutable FileStamp latest_;
+  mutable bool changed_ = false;
+};
+
+/// Keeps one mapping for each version of a file, however many paths and checkpoints lead to it.
+class FileTable {
+ public:
+  std::shared_ptr<const MappedFile> map(const Fd& handle, const std::string& path);
+
+ private:
+  std::mutex mutex_;
+  std::map<std::pair<std::uint64_t, std::uint64_t>, std::weak_ptr<const MappedFile>> files_;
+  std::size_t prune_at_ = 0;
+};
+
+/// A number that no other call returns, in this process or, all but surely, in any other.
+std::uint64_t unique_id();
+
+}  // namespace tensord

@@ -1,0 +1,29 @@
+// Who is using a shared file, as the kernel knows it.
+//
+// A hold is a read lock on the byte whose offset is the holder's id, taken on an open description
+// made for that holder. The lock lasts while any descriptor or mapping of the description does: in
+// a socket's buffer, in a forked child, and no longer than a process that is killed.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "store/os/fd.h"
+
+namespace tensord {
+
+using HolderId = std::int64_t;
+
+/// A read-only descriptor of `file` that counts as a hold by `holder`.
+Fd lend(const Fd& file, HolderId holder);
+
+bool is_held(const Fd& file);
+std::vector<HolderId> holders(const Fd& file);
+
+/// An anonymous file of `size` zeros, which can be sealed. `name` shows in /proc/PID/maps.
+Fd make_memory_file(const char* name, std::uint64_t size);
+
+/// Forbids every change to a memory file, by anyone and for good.
+void seal(const Fd& file);
+
+}  // namespace tensord

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+namespace tensord {
+
+inline constexpr std::uint64_t kHugePage = 2 << 20;
+
+/// Every tensor in a segment starts at a multiple of this.
+inline constexpr std::uint64_t kTensorAlignment = 64;
+
+constexpr std::uint64_t round_down(std::uint64_t value, std::uint64_t step) {
+  return value - value % step;
+}
+
+constexpr std::uint64_t round_up(std::uint64_t value, std::uint64_t step) {
+  return round_down(value + step - 1, step);
+}
+
+std::uint64_t page_size();
+
+/// A range of a file in memory, placed so that the kernel can map huge pages in it.
+/// It keeps the file's open description, and so its locks, after the descriptor is closed.
+class Mapping {
+ public:
+  enum class Access { read, copy_on_write, write };
+
+  Mapping();
+  Mapping(int descriptor, std::uint64_t offset, std::uint64_t size, Access access);
+  Mapping(Mapping&&) noexcept;
+  Mapping& operator=(Mapping&&) noexcept;
+  ~Mapping();
+
+  std::span<std::byte> bytes() const { return bytes_; }
+
+  /// madvise on the pages that touch [begin, end). Returns whether the kernel took the advice.
+  bool advise(std::uint64_t begin, std::uint64_t end, int advice) const;
+
+ private:
+  struct Region;
+
+  std::unique_ptr<Region> region_;
+  std::span<std::byte> bytes_;
+};
+
+/// Private memory that starts at a multiple of kTensorAlignment, in huge pages if it is large.
+/// Its contents are unspecified.
+std::shared_ptr<std::byte> allocate_private(std::uint64_t size);
+
+}  // namespace tensord

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "store/os/fd.h"
+
+namespace tensord {
+
+/// A file or a folder whose checkpoints may be served.
+struct Root {
+  std::filesystem::path path;
+  /// The operator's word that its files never change, so workers may map them.
+  bool direct = false;
+};
+
+/// A file or a folder under the roots.
+struct Location {
+  /// Absolute, and as the caller named it: symlinks are not resolved.
+  std::filesystem::path path;
+  /// An O_PATH descriptor, which can be checked without the side effects of opening a device.
+  Fd handle;
+  bool is_folder = false;
+  bool direct = false;
+};
+
+/// Confines paths. A path is opened first and judged by where the kernel says it led, so no
+/// symlink or rename can come between the check and the use.
+class Roots {
+ public:
+  /// Hears what only the operator may know: that a link leads outside, and where to.
+  using Notify = std::function<void(const std::string&)>;
+
+  /// Throws if a root does not exist.
+  Roots(std::vector<Root> roots, Notify notify);
+
+  /// Every path that the process can read, relative to its working folder.
+  static Roots everything();
+
+  bool empty() const { return roots_.empty(); }
+
+  /// What a caller's name for a checkpoint stands for.
+  Location locate(const std::string& name) const;
+
+  /// A file that `anchor`, a folder or a main file, calls `name`.
+  Location locate_beside(const Location& anchor, const std::string& name) const;
+
+  /// The names of the checkpoints, found without opening any.
+  std::vector<std::string> list() const;
+
+ private:
+  struct Entry : Root {
+    bool is_folder = false;
+  };
+
+  std::optional<Location> open(const std::filesystem::path& path, const Entry& root) const;
+  const Entry* root_of(const std::filesystem::path& path) const;
+  [[noreturn]] void refuse_missing(const std::string& name) const;
+
+  std::vector<Entry> roots_;
+  Notify notify_;
+  bool confined_ = true;
+};
+
+/// The names in a folder, but for those of other folders.
+std::vector<std::string> file_names(const std::filesystem::path& folder);
+
+}  // namespace tensord

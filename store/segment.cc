@@ -1,0 +1,107 @@
+#include "store/segment.h"
+
+#include <linux/mman.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "store/os/wait.h"
+#include "store/tensor/fail.h"
+
+namespace tensord {
+
+Segment::Segment(std::unique_ptr<Order> order, std::uint64_t used)
+    : id_(unique_id()), size_(size_for(used)), order_(std::move(order)) {}
+
+std::uint64_t Segment::size_for(std::uint64_t used) {
+  // A last huge page is several times faster to fill and to map than its small pages, and is
+  // worth a little waste.
+  const std::uint64_t huge = round_up(used, kHugePage);
+  return huge - used <= used / 25 ? huge : round_up(used, page_size());
+}
+
+std::unique_ptr<Order> Segment::take_order() {
+  const std::lock_guard lock(mutex_);
+  return std::move(order_);
+}
+
+void Segment::publish(Fd sealed, std::uint64_t huge_bytes) {
+  file_ = std::move(sealed);
+  huge_bytes_ = huge_bytes;
+  settle(State::ready);
+}
+
+void Segment::abandon() { settle(State::abandoned); }
+
+void Segment::settle(State state) {
+  const std::lock_guard lock(mutex_);
+  state_ = state;
+  settled_.notify_all();
+}
+
+bool Segment::wait(const Poll& poll) {
+  std::unique_lock lock(mutex_);
+  wait_polling(settled_, lock, poll, [&] { return state_ != State::pending; });
+  return state_ == State::ready;
+}
+
+SegmentWriter::SegmentWriter(std::uint64_t size) : file_(make_memory_file("tensord", size)) {
+  if (size < kHugePage) return;
+  mapping_ = Mapping(file_.get(), 0, size, Mapping::Access::write);
+  // A child forked now would keep a writable mapping, and the segment could never be sealed.
+  mapping_.advise(0, size, MADV_DONTFORK);
+}
+
+// Page faults, not arithmetic, are the cost of filling memory. MADV_COLLAPSE gives a huge page
+// even where shmem_enabled is "never", provided that the range already has one small page.
+bool SegmentWriter::make_huge(std::uint64_t page) {
+  if (refused_ || page + kHugePage > mapping_.bytes().size()) return false;
+  // The page's middle belongs to this piece alone, and is yet to be written.
+  const std::byte zero{};
+  write_file(page + kHugePage / 2, {&zero, 1});
+  for (int tries = 0; tries < 3; ++tries) {
+    if (mapping_.advise(page, page + kHugePage, MADV_COLLAPSE)) {
+      huge_bytes_ += kHugePage;
+      return true;
+    }
+    if (errno != EAGAIN) {
+      refused_ = true;
+      break;
+    }
+  }
+  return false;
+}
+
+void SegmentWriter::write_file(std::uint64_t offset, Bytes bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = TEMP_FAILURE_RETRY(
+        pwrite(file_.get(), bytes.data(), bytes.size(), static_cast<off_t>(offset)));
+    if (written < 0) fail_system("cannot fill shared memory", errno == ENOSPC ? ENOMEM : errno);
+    bytes = bytes.subspan(written);
+    offset += written;
+  }
+}
+
+void SegmentWriter::write(std::uint64_t begin, std::uint64_t end,
+                          const std::function<void(std::byte*)>& produce) {
+  // A piece may begin with a block that straddles into its first page from the one before.
+  constexpr std::uint64_t kLongestBlock = 512;
+  bool is_huge = false;
+  for (std::uint64_t page = round_down(begin + kLongestBlock, kHugePage); page < end;
+       page += kHugePage) {
+    is_huge |= make_huge(page);
+  }
+  if (is_huge) return produce(&mapping_.bytes()[begin]);
+  // Small pages come twice as fast through write as through faults. The buffer starts as zeros so
+  // that the gaps between results show nothing of this process's memory.
+  std::vector<std::byte> buffer(end - begin);
+  produce(buffer.data());
+  write_file(begin, buffer);
+}
+
+void SegmentWriter::publish(Segment& segment) {
+  mapping_ = {};
+  seal(file_);
+  segment.publish(std::move(file_), huge_bytes_);
+}
+
+}  // namespace tensord
