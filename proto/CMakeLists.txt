@@ -1,0 +1,16 @@
+find_program(PROTOC protoc REQUIRED)
+
+set(generated ${PROJECT_BINARY_DIR}/generated)
+file(MAKE_DIRECTORY ${generated}/proto)
+add_custom_command(
+  OUTPUT ${generated}/proto/tensord/v1/tensord.pb.cc ${generated}/proto/tensord/v1/tensord.pb.h
+  COMMAND ${PROTOC} -I ${CMAKE_CURRENT_SOURCE_DIR} --cpp_out ${generated}/proto tensord/v1/tensord.proto
+  DEPENDS tensord/v1/tensord.proto)
+
+add_library(tensord_proto STATIC
+  ${generated}/proto/tensord/v1/tensord.pb.cc
+  address.cc
+  frame.cc
+  messages.cc)
+target_include_directories(tensord_proto SYSTEM PUBLIC ${generated} PRIVATE ${generated}/proto)
+target_link_libraries(tensord_proto PUBLIC tensord_tensor PkgConfig::protobuf)

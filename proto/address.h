@@ -1,0 +1,33 @@
+// Where a daemon listens, and how a caller proves itself.
+#pragma once
+
+#include <sys/un.h>
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace tensord {
+
+inline constexpr const char* kSystemSocket = "/run/tensord/tensord.sock";
+
+/// Where this user's daemon may put its socket when given no flags, best first.
+std::vector<std::filesystem::path> user_sockets();
+
+/// Throws if the path is too long for a socket.
+sockaddr_un socket_address(const std::filesystem::path& path);
+
+struct HostPort {
+  std::string host;
+  int port = 0;
+
+  /// Reads "HOST:PORT", with an IPv6 host in brackets.
+  static HostPort parse(const std::string& text);
+
+  bool is_loopback() const;
+};
+
+/// The token in a file, without the white space or byte-order mark that an editor leaves.
+std::string read_token(const std::string& path);
+
+}  // namespace tensord

@@ -1,0 +1,71 @@
+// The local transport's framing. docs/protocol.md describes the bytes.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "store/os/fd.h"
+#include "tensord/error.h"
+
+namespace tensord {
+
+/// The connection failed, as opposed to the call. Another connection may do better.
+class Disconnected : public Error {
+ public:
+  explicit Disconnected(const std::string& message) : Error(ErrorCode::unavailable, message) {}
+};
+
+/// The most descriptors in a frame: few enough for a worker with a low ulimit to take at once.
+inline constexpr std::size_t kMaxDescriptors = 64;
+
+struct Frame {
+  enum class Kind : std::uint8_t {
+    call,        ///< `code` is a Method.
+    reply,       ///< More frames follow.
+    last_reply,  ///< It ends the call.
+    end,         ///< It ends the call, and has no message.
+    error,       ///< It ends the call. `code` is an ErrorCode, and the message is plain text.
+  };
+
+  Kind kind = Kind::end;
+  std::uint8_t code = 0;
+  std::string_view message{};
+  std::span<const std::byte> data{};
+  std::vector<Fd> descriptors{};
+};
+
+/// Sends and receives frames on a blocking Unix socket, which it does not own.
+///
+/// Each call runs `poll`, which may throw, whenever a timeout set on the socket expires. After any
+/// exception the connection is of no more use.
+class FrameChannel {
+ public:
+  /// Descriptors that arrive where they are not accepted are closed unseen.
+  FrameChannel(int socket, bool accepts_descriptors)
+      : socket_(socket), accepts_descriptors_(accepts_descriptors) {}
+
+  void send(const Frame& frame, const std::function<void()>& poll);
+
+  /// The frame's views last until the next call.
+  Frame receive(const std::function<void()>& poll);
+
+ private:
+  void fill(std::size_t bytes, const std::function<void()>& poll);
+  void limit_descriptors_in_flight(std::size_t more, const std::function<void()>& poll);
+
+  int socket_;
+  bool accepts_descriptors_;
+  std::size_t in_flight_ = 0;
+  /// The bytes [begin_, end_) are received and not yet returned.
+  std::vector<char> buffer_;
+  std::size_t begin_ = 0;
+  std::size_t end_ = 0;
+  std::deque<Fd> descriptors_;
+};
+
+}  // namespace tensord

@@ -1,0 +1,41 @@
+// What the daemon and its clients agree on, apart from the messages.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace tensord {
+
+/// The calls of tensord.v1.Tensord. Local frames carry these numbers, so new ones go last.
+enum class Method : std::uint8_t {
+  // clang-format off
+  get, fetch, open, list_tensors, get_metadata, warm, verify, list_checkpoints, list_files,
+  get_stats, ping, load, unload, evict, list_clients,
+  // clang-format on
+};
+
+inline constexpr auto kMethodNames = std::to_array<std::string_view>(
+    {"Get", "Fetch", "Open", "ListTensors", "GetMetadata", "Warm", "Verify", "ListCheckpoints",
+     "ListFiles", "GetStats", "Ping", "Load", "Unload", "Evict", "ListClients"});
+
+inline std::string_view to_string(Method method) {
+  return kMethodNames.at(static_cast<std::size_t>(method));
+}
+
+inline std::string grpc_path(Method method) {
+  return "/tensord.v1.Tensord/" + std::string(to_string(method));
+}
+
+inline constexpr std::size_t kMaxRequestBytes = 32 << 20;
+
+/// The gRPC trailer that carries an ErrorCode's name.
+inline constexpr const char* kErrorTrailer = "tensord-error";
+
+/// The key of the field `bytes data = 15`. The daemon puts that field first in a gRPC message, so
+/// that both sides can leave the tensor's bytes where they are.
+inline constexpr std::uint8_t kDataTag = 15 << 3 | 2;
+
+}  // namespace tensord

@@ -1,0 +1,34 @@
+find_package(spdlog REQUIRED)
+find_package(tomlplusplus REQUIRED)
+find_package(prometheus-cpp CONFIG REQUIRED)
+find_library(GRPC_REFLECTION grpc++_reflection HINTS ${grpc_LIBRARY_DIRS} REQUIRED)
+pkg_check_modules(systemd REQUIRED IMPORTED_TARGET libsystemd)
+
+# The calls, without a network: the daemon's front ends and the embedded client share them.
+add_library(tensord_service STATIC
+  checkpoint_calls.cc
+  clients.cc
+  daemon_calls.cc
+  local_connection.cc
+  service.cc
+  tensor_calls.cc)
+target_link_libraries(tensord_service PUBLIC tensord_store tensord_proto)
+
+add_executable(tensord
+  config.cc
+  daemon.cc
+  grpc_server.cc
+  local_server.cc
+  log.cc
+  main.cc
+  metrics.cc
+  socket_file.cc
+  upstream.cc
+  upstream_snapshot.cc)
+target_compile_definitions(tensord PRIVATE TENSORD_VERSION="${PROJECT_VERSION}")
+target_link_libraries(tensord PRIVATE
+  tensord_client Boost::headers CLI11::CLI11 nlohmann_json::nlohmann_json OpenSSL::Crypto
+  ${GRPC_REFLECTION} PkgConfig::grpc PkgConfig::systemd prometheus-cpp::pull spdlog::spdlog
+  tomlplusplus::tomlplusplus)
+# These run once, at the start, and take long to optimise.
+set_source_files_properties(config.cc log.cc PROPERTIES COMPILE_OPTIONS -O0)

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "store/roots.h"
+#include "tensord/options.h"
+
+namespace tensord {
+
+struct Preload {
+  std::string checkpoint;
+  std::optional<DType> dtype;
+};
+
+/// The daemon's flags and config file, checked against each other. An empty string is "not set".
+struct Config {
+  std::vector<Root> roots;
+  std::string socket;
+  std::string group;
+  std::optional<std::uint64_t> cache_size;
+  std::size_t max_idle_files = 1024;
+  std::size_t max_connections = 4096;
+  std::vector<Preload> preloads;
+
+  std::string listen;
+  std::string token_file;
+  std::string admin_token_file;
+  std::string tls_cert;
+  std::string tls_key;
+  std::string tls_client_ca;
+  bool insecure = false;
+
+  ConnectOptions upstream;
+
+  std::string metrics;
+  std::string health;
+  std::string log_level = "info";
+  std::string log_format = "text";
+};
+
+/// Exits after --help, --version or wrong usage.
+Config parse_command_line(int argc, char** argv);
+
+}  // namespace tensord

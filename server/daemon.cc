@@ -1,0 +1,185 @@
+#include "server/daemon.h"
+
+#include <malloc.h>
+#include <sys/resource.h>
+#include <systemd/sd-daemon.h>
+
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/post.hpp>
+#include <boost/asio/signal_set.hpp>
+#include <future>
+#include <list>
+#include <thread>
+
+#include "server/grpc_server.h"
+#include "server/local_server.h"
+#include "server/log.h"
+#include "server/metrics.h"
+#include "server/socket_file.h"
+#include "server/upstream.h"
+#include "store/file_source.h"
+#include "store/tensor/fail.h"
+#include "store/tensor/text.h"
+
+namespace tensord {
+namespace {
+
+namespace asio = boost::asio;
+using namespace std::chrono_literals;
+
+constexpr auto kTrimInterval = 100ms;
+constexpr int kTrimsPerSweep = 5;
+/// How long calls get to end at a stop. One that waits on a hung mount never does.
+constexpr unsigned kGraceSeconds = 3;
+
+void prepare_process() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+  std::signal(SIGPIPE, SIG_IGN);
+  // Stream buffers are reused from the heap instead of being mapped and faulted in each time.
+  mallopt(M_MMAP_THRESHOLD, 4 << 20);
+  mallopt(M_TRIM_THRESHOLD, 16 << 20);
+}
+
+StoreOptions store_options(const Config& config) {
+  StoreOptions options{{}, config.cache_size, config.max_idle_files};
+  if (!config.roots.empty()) {
+    options.sources.push_back(std::make_unique<FileSource>(
+        Roots(config.roots, [](const std::string& message) { log(Level::warn, message); })));
+  }
+  if (!config.upstream.endpoint.empty()) options.sources.push_back(make_upstream(config.upstream));
+  return options;
+}
+
+Level level_of(const Outcome& outcome) {
+  if (!outcome.error) return outcome.method >= Method::load ? Level::info : Level::debug;
+  switch (outcome.error->code()) {
+    case ErrorCode::cancelled:
+    case ErrorCode::invalid_argument:
+    case ErrorCode::out_of_range:
+    case ErrorCode::tensor_not_found: return Level::debug;
+    case ErrorCode::internal:
+    case ErrorCode::io: return Level::error;
+    default: return Level::warn;
+  }
+}
+
+class Daemon {
+ public:
+  explicit Daemon(const Config& config)
+      : config_(config),
+        group_(config.group.empty() ? std::nullopt : std::optional(find_group(config.group))),
+        service_(store_options(config), [this](const Outcome& outcome) { observe(outcome); }),
+        socket_file_(std::in_place, config.socket, group_) {
+    if (!config.metrics.empty()) metrics_.emplace(config.metrics, service_);
+    if (!config.health.empty()) ports_.emplace_back(config.health);
+    if (!config.listen.empty()) ports_.emplace_back(config, service_);
+  }
+
+  void run() {
+    signals_.async_wait([this](boost::system::error_code, int) { loop_.stop(); });
+    // Preloading can take minutes, during which signals and health checks are answered.
+    const std::jthread starter([this](const std::stop_token& stop) {
+      try {
+        preload(stop);
+        asio::post(loop_, [this] { open_doors(); });
+      } catch (const std::exception&) {
+        asio::post(loop_, [error = current_error()] { throw error; });
+      }
+    });
+    tend(0);
+    loop_.run();
+
+    log(Level::info, "stopping; workers keep the tensors that they have");
+    sd_notify(0, "STOPPING=1");
+    socket_file_.reset();
+    std::signal(SIGALRM, [](int) { _exit(0); });
+    alarm(kGraceSeconds);
+  }
+
+ private:
+  void observe(const Outcome& outcome) {
+    if (metrics_) metrics_->record(outcome);
+    has_worked_ = true;
+    const Level level = level_of(outcome);
+    if (!is_logged(level)) return;
+    log(level, fmt::format("{} for {}: {}", to_string(outcome.method),
+                           service_.clients().describe(outcome.caller.id),
+                           outcome.error ? outcome.error->what()
+                                         : fmt::format("{} in {} us", human_bytes(outcome.bytes),
+                                                       outcome.time / 1us)));
+  }
+
+  void preload(const std::stop_token& stop) {
+    for (const auto& [checkpoint, dtype] : config_.preloads) {
+      const std::uint64_t bytes = service_.preload(checkpoint, dtype, [&] {
+        if (stop.stop_requested()) fail(ErrorCode::cancelled, "the daemon is stopping");
+      });
+      log(Level::info, fmt::format("preloaded {}: {}", quote(checkpoint), human_bytes(bytes)));
+    }
+    if (service_.store().cache.usage().evictions > 0) {
+      fail(ErrorCode::out_of_memory,
+           "the checkpoints to --preload do not fit in memory together. Raise --cache-size.");
+    }
+  }
+
+  void open_doors() {
+    local_.emplace(loop_.get_executor(), socket_file_->listen(), service_, group_,
+                   config_.max_connections);
+    for (GrpcServer& port : ports_) port.set_ready(true);
+    log(Level::info,
+        fmt::format("ready on unix:{}{}, with a budget of {}", socket_file_->path().native(),
+                    config_.listen.empty() ? "" : " and " + config_.listen,
+                    human_bytes(service_.store().cache.usage().budget)));
+    sd_notify(0, "READY=1");
+  }
+
+  /// Gives memory back. Nothing here may wait on a disk, so sweeps get threads of their own.
+  void tend(int round) {
+    try {
+      service_.store().cache.trim();
+      if (round == 0) {
+        sweeps_.remove_if(
+            [](auto& sweep) { return sweep.wait_for(0s) == std::future_status::ready; });
+        sweeps_.push_back(
+            std::async(std::launch::async, [this] { service_.store().catalog.sweep(); }));
+        // The heap is trimmed once a burst of work has ended.
+        const bool is_busy = has_worked_.exchange(false);
+        if (std::exchange(was_busy_, is_busy) && !is_busy) malloc_trim(0);
+      }
+    } catch (const std::exception& error) {
+      log(Level::debug, error.what());  // Out of descriptors or threads. The next round retries.
+    }
+    timer_.expires_after(kTrimInterval);
+    timer_.async_wait([this, round](boost::system::error_code cancelled) {
+      if (!cancelled) tend((round + 1) % kTrimsPerSweep);
+    });
+  }
+
+  const Config& config_;
+  const std::optional<gid_t> group_;
+  std::atomic<bool> has_worked_ = true;
+  bool was_busy_ = false;
+
+  asio::io_context loop_;
+  asio::signal_set signals_{loop_, SIGTERM, SIGINT};
+  asio::steady_timer timer_{loop_};
+
+  Service service_;
+  std::optional<SocketFile> socket_file_;
+  std::optional<Metrics> metrics_;
+  std::list<std::future<void>> sweeps_;
+  std::list<GrpcServer> ports_;
+  std::optional<LocalServer> local_;
+};
+
+}  // namespace
+
+void run_daemon(const Config& config) {
+  prepare_process();
+  Daemon(config).run();
+}
+
+}  // namespace tensord

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "server/config.h"
+#include "server/service.h"
+
+namespace tensord {
+
+/// A gRPC port, with health checks that say "not serving" until set_ready.
+class GrpcServer {
+ public:
+  /// The front end that --listen asks for, with reflection.
+  GrpcServer(const Config& config, Service& service);
+
+  /// Health checks alone, in plain text, for probes that can bring neither TLS nor a token.
+  explicit GrpcServer(const std::string& address);
+
+  /// Cancels the calls under way, and waits for them to end.
+  ~GrpcServer();
+
+  void set_ready(bool is_ready);
+
+ private:
+  struct State;
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace tensord

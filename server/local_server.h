@@ -1,0 +1,44 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <boost/asio/local/stream_protocol.hpp>
+#include <boost/asio/steady_timer.hpp>
+#include <condition_variable>
+#include <mutex>
+#include <optional>
+#include <set>
+
+#include "server/service.h"
+
+namespace tensord {
+
+/// The Unix socket front end. It accepts on the event loop, and serves each connection on a thread
+/// of its own: any call may wait on a disk, and a warm get then costs no hand-over between threads.
+class LocalServer {
+ public:
+  LocalServer(const boost::asio::any_io_executor& executor, Fd listener, Service& service,
+              std::optional<gid_t> group, std::size_t max_connections);
+
+  /// Disconnects everyone, and waits for their calls to end.
+  ~LocalServer();
+
+ private:
+  void await_connection();
+  bool accept_one();
+  void start(Fd socket);
+
+  boost::asio::local::stream_protocol::acceptor acceptor_;
+  boost::asio::steady_timer pause_;
+  Service& service_;
+  const std::optional<gid_t> group_;
+  const std::size_t max_connections_;
+  /// Given up when descriptors run out, so that a caller can still be accepted and told why.
+  Fd spare_;
+
+  std::mutex mutex_;
+  std::condition_variable closed_;
+  std::set<int> sockets_;
+};
+
+}  // namespace tensord
