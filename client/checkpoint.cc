@@ -1,0 +1,104 @@
+// What a checkpoint says about itself. Its tensors come through fetch.cc.
+#include "tensord/checkpoint.h"
+
+#include "client/checkpoint_state.h"
+#include "store/tensor/fail.h"
+#include "store/tensor/text.h"
+
+namespace tensord {
+
+Checkpoint::State::State(std::shared_ptr<Link> to, Held held)
+    : link(std::move(to)),
+      opened(std::move(held.reply)),
+      daemon(opened.daemon()),
+      hold(std::move(held.hold)) {
+  for (const auto& file : opened.files()) {
+    files.push_back({file.path(), file.size(), file.inode(), file.modified_ns()});
+  }
+}
+
+void Checkpoint::State::renew_hold(std::uint64_t answering, const CallOptions& call) {
+  if (answering == daemon) return;
+  Held held = link->hold(request<v1::OpenRequest>(), call);
+  const std::lock_guard lock(hold_mutex);
+  hold.swap(held.hold);
+  daemon = held.reply.daemon();
+}
+
+const Checkpoint::State::Listing& Checkpoint::State::list(const CallOptions& call) {
+  return listing.get([&](Listing& all) {
+    all.tensors.reserve(std::min<std::size_t>(opened.tensors(), kMaxTensors));
+    link->call<v1::ListTensorsReply>(
+        Method::list_tensors, request<v1::ListTensorsRequest>(), call, [&](const auto& reply) {
+          for (const auto& tensor : reply.tensors()) {
+            all.tensors.push_back({tensor.name(),
+                                   parse_dtype(tensor.dtype()),
+                                   {tensor.shape().begin(), tensor.shape().end()},
+                                   tensor.alias_of()});
+          }
+          for (const auto& entry : reply.skipped()) {
+            all.skipped.push_back({entry.name(), entry.reason()});
+          }
+        });
+  });
+}
+
+std::optional<std::size_t> Checkpoint::State::find(const std::string& name,
+                                                   const CallOptions& call) {
+  const auto& all = places.get([&](auto& made) {
+    const std::vector<TensorInfo>& tensors = list(call).tensors;
+    made.reserve(tensors.size());
+    for (const TensorInfo& tensor : tensors) made.emplace(tensor.name, made.size());
+  });
+  const auto found = all.find(name);
+  return found == all.end() ? std::nullopt : std::optional(found->second);
+}
+
+const std::string& Checkpoint::path() const { return state_->opened.checkpoint(); }
+const std::string& Checkpoint::version() const { return state_->opened.version(); }
+const std::string& Checkpoint::format() const { return state_->opened.format(); }
+const std::vector<SourceFile>& Checkpoint::files() const { return state_->files; }
+
+const std::vector<std::string>& Checkpoint::names(const CallOptions& call) const {
+  return state_->names.get([&](std::vector<std::string>& all) {
+    auto request = state_->request<v1::ListTensorsRequest>();
+    request.set_names_only(true);
+    all.reserve(std::min<std::size_t>(state_->opened.tensors(), kMaxTensors));
+    state_->link->call<v1::ListTensorsReply>(Method::list_tensors, request, call, [&](auto& reply) {
+      for (std::string& name : *reply.mutable_names()) all.push_back(std::move(name));
+    });
+  });
+}
+
+const std::vector<TensorInfo>& Checkpoint::tensors(const CallOptions& call) const {
+  return state_->list(call).tensors;
+}
+
+const std::vector<Skipped>& Checkpoint::skipped(const CallOptions& call) const {
+  return state_->list(call).skipped;
+}
+
+const std::map<std::string, std::string>& Checkpoint::metadata(const CallOptions& call) const {
+  return state_->metadata.get([&](auto& all) {
+    state_->link->call<v1::MetadataReply>(
+        Method::get_metadata, state_->request<v1::CheckpointRef>(), call, [&](const auto& reply) {
+          for (const auto& pair : reply.pairs()) all[pair.key()] += pair.value();
+        });
+  });
+}
+
+bool Checkpoint::contains(const std::string& name, const CallOptions& call) const {
+  return state_->find(name, call).has_value();
+}
+
+const TensorInfo& Checkpoint::info(const std::string& name, const CallOptions& call) const {
+  if (const auto place = state_->find(name, call)) return tensors()[*place];
+  get(name, {.call = call});  // The daemon's error has the nearest names.
+  fail(ErrorCode::internal, "{} can be had, but is not listed", quote(name));
+}
+
+void Checkpoint::verify(const CallOptions& call) const {
+  state_->link->ask<v1::Empty>(Method::verify, state_->request<v1::CheckpointRef>(), call);
+}
+
+}  // namespace tensord

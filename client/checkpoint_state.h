@@ -1,0 +1,71 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <unordered_map>
+
+#include "client/link.h"
+#include "tensord/checkpoint.h"
+
+namespace tensord {
+
+/// A value that is made on first use. It takes no lock, so a fork can leave none held; threads that
+/// race each make the value, and all get the first.
+template <typename T>
+class Lazy {
+ public:
+  ~Lazy() { delete value_.load(); }
+
+  template <typename Make>
+  const T& get(const Make& make) {
+    T* value = value_;
+    if (value != nullptr) return *value;
+    auto made = std::make_unique<T>();
+    make(*made);
+    return value_.compare_exchange_strong(value, made.get()) ? *made.release() : *value;
+  }
+
+ private:
+  std::atomic<T*> value_ = nullptr;
+};
+
+struct Checkpoint::State {
+  struct Listing {
+    std::vector<TensorInfo> tensors;
+    std::vector<Skipped> skipped;
+  };
+
+  State(std::shared_ptr<Link> to, Held held);
+
+  /// A request about this version.
+  template <typename Request>
+  Request request() const {
+    Request message;
+    message.set_checkpoint(opened.checkpoint());
+    message.set_version(opened.version());
+    return message;
+  }
+
+  /// Takes a new hold if `answering` is not the daemon that gave the last.
+  void renew_hold(std::uint64_t answering, const CallOptions& call);
+
+  const Listing& list(const CallOptions& call);
+
+  /// The tensor's place in the listing, if it is there.
+  std::optional<std::size_t> find(const std::string& name, const CallOptions& call);
+
+  const std::shared_ptr<Link> link;
+  const v1::OpenReply opened;
+  std::vector<SourceFile> files;
+
+  std::atomic<std::uint64_t> daemon;
+  std::mutex hold_mutex;
+  std::shared_ptr<const void> hold;
+
+  Lazy<std::vector<std::string>> names;
+  Lazy<Listing> listing;
+  Lazy<std::unordered_map<std::string_view, std::size_t>> places;
+  Lazy<std::map<std::string, std::string>> metadata;
+};
+
+}  // namespace tensord

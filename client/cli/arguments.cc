@@ -1,0 +1,170 @@
+#include "client/cli/arguments.h"
+
+#include <CLI/CLI.hpp>
+
+#include "store/tensor/text.h"
+
+namespace tensord::cli {
+namespace {
+
+constexpr const char* kExamples = R"(Examples:
+  tensorctl ls
+  tensorctl ls smollm2 'model.layers.0.*'
+  tensorctl get smollm2 model.norm.weight --slice 0:8 --dtype f32
+  tensorctl warm smollm2 --dtype f32
+  tensorctl --endpoint embedded: export model.pt -o model.safetensors
+
+"tensorctl COMMAND --help" describes a command.)";
+
+/// An option whose text `read` parses, so that its errors are wrong usage.
+void add_parsed(CLI::App& app, const char* flag, const char* type, const char* help,
+                const std::function<void(const std::string&)>& read) {
+  const auto parse = [=](const std::string& text) {
+    try {
+      read(text);
+    } catch (const Error& error) {
+      throw CLI::ValidationError(flag, error.what());
+    }
+  };
+  app.add_option_function<std::string>(flag, parse, help)->option_text(type);
+}
+
+class Parser {
+ public:
+  Parser() {
+    app_.get_formatter()->column_width(28);
+    app_.footer(kExamples);
+    app_.set_version_flag("--version", "tensorctl " TENSORD_VERSION);
+    app_.require_subcommand(1);
+    app_.fallthrough();
+    app_.failure_message([](const CLI::App*, const CLI::Error& error) {
+      return "tensorctl: " + printable(error.what()) + "\nRun with --help for the usage.\n";
+    });
+    add_connection_options();
+    add_commands();
+  }
+
+  Arguments parse(int argc, char** argv) && {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::RequiredError& error) {
+      const bool is_unknown = app_.get_subcommands().empty() && !app_.remaining().empty();
+      app_.exit(CLI::Error(
+          "", is_unknown ? "no command " + quote(app_.remaining()[0]) : error.what(), 2));
+      std::exit(2);
+    } catch (const CLI::ParseError& error) {
+      std::exit(app_.exit(error) == 0 ? 0 : 2);
+    }
+    arguments_.connect.wait = std::chrono::milliseconds(std::llround(wait_seconds_ * 1000));
+    return std::move(arguments_);
+  }
+
+ private:
+  void add_connection_options() {
+    ConnectOptions& connect = arguments_.connect;
+    const auto add = [&](const char* flag, auto& value, const char* type, const char* help) {
+      return app_.add_option(flag, value, help)->option_text(type);
+    };
+    add("--endpoint", connect.endpoint, "E",
+        "unix:FILE, grpc://HOST:PORT, grpcs://HOST:PORT or embedded: (default: $TENSORD_ENDPOINT, "
+        "else the local daemon)");
+    add("--token-file", connect.token_file, "FILE", "The token to bring over gRPC");
+    add("--tls-ca", connect.tls_ca, "FILE", "The CA that signed the daemon's certificate");
+    add("--tls-cert", connect.tls_cert, "FILE", "A client certificate");
+    add("--tls-key", connect.tls_key, "FILE", "Its private key");
+    add("--wait", wait_seconds_, "SECONDS", "Wait this long for a daemon that is starting")
+        ->check(CLI::Range(0.0, 1e9));
+    add("--timeout", arguments_.timeout_seconds, "SECONDS", "Give up after this long")
+        ->check(CLI::Range(0.0, 1e9));
+    app_.add_flag("--json", arguments_.json, "Print JSON");
+  }
+
+  CLI::App& add(const char* name, Command command, const char* help, const std::string& example) {
+    CLI::App& added = *app_.add_subcommand(name, help);
+    added.footer("Example:\n  tensorctl " + example);
+    added.callback([this, command] { arguments_.command = command; });
+    return added;
+  }
+
+  CLI::Option& add_checkpoint(CLI::App& command) {
+    return *command
+                .add_option("CKPT", arguments_.checkpoint,
+                            "A file, shard index or model folder under a root, or an alias")
+                ->type_name("");
+  }
+
+  void add_dtype(CLI::App& command) {
+    add_parsed(command, "--dtype", "D", "f32, f16 or bf16 (default: as stored)",
+               [this](const std::string& text) { arguments_.filter.dtype = parse_dtype(text); });
+  }
+
+  void add_filter(CLI::App& command) {
+    add_checkpoint(command).required();
+    add_dtype(command);
+    command.add_option("--include", arguments_.filter.include, "Only the tensors that match")
+        ->option_text("GLOB")
+        ->allow_extra_args(false);
+    command.add_option("--exclude", arguments_.filter.exclude, "Not the tensors that match")
+        ->option_text("GLOB")
+        ->allow_extra_args(false);
+  }
+
+  void add_commands() {
+    add("files", list_files, "Show the checkpoints that the daemon has open", "files");
+
+    CLI::App& ls = add("ls", list, "List the checkpoints under the roots, or the tensors of one",
+                       "ls smollm2 '*.q_proj.weight'");
+    add_checkpoint(ls);
+    ls.add_option("GLOB", arguments_.name, "Only the names that match")->type_name("");
+
+    CLI::App& one = add("get", get, "Preview a tensor, or save it",
+                        "get smollm2 model.embed_tokens.weight --slice '0:4,::2' -o rows.npy");
+    add_checkpoint(one).required();
+    one.add_option("NAME", arguments_.name, "The tensor")->required()->type_name("");
+    add_dtype(one);
+    add_parsed(one, "--slice", "S", "NumPy's basic indexing, such as '0:4,::2'",
+               [this](const std::string& text) { arguments_.slice = parse_slice(text); });
+    one.add_option("--at", arguments_.version, "Fail unless the checkpoint has this version")
+        ->option_text("VERSION");
+    one.add_option("-o,--output", arguments_.output, "Save it as a NumPy file")
+        ->option_text("FILE.npy")
+        ->excludes(one.add_flag("--raw", arguments_.raw,
+                                "Write its little-endian, row-major bytes to standard output"));
+
+    CLI::App& keep = add("load", load, "Keep a checkpoint open, and give it an alias",
+                         "load llama/step-9000 --as llama-latest");
+    add_checkpoint(keep).required();
+    keep.add_option("--as,--alias", arguments_.name, "Another name for it")->option_text("ALIAS");
+
+    add_checkpoint(
+        add("unload", unload, "Undo load, and free what no worker holds", "unload smollm2"))
+        .required();
+    add_filter(add("warm", warm, "Build a checkpoint's tensors ahead of its workers",
+                   "warm smollm2 --dtype f32"));
+    add_checkpoint(add("evict", evict, "Free what no worker holds, of one checkpoint or of all",
+                       "evict smollm2"));
+    add_checkpoint(add("verify", verify, "Read a checkpoint whole, and print each tensor's SHA-256",
+                       "verify model.pt"))
+        .required();
+
+    CLI::App& save = add("export", export_checkpoint, "Write a checkpoint as one safetensors file",
+                         "export model.gguf -o model.safetensors --dtype bf16");
+    add_filter(save);
+    save.add_option("-o,--output", arguments_.output, "The file to write")
+        ->required()
+        ->option_text("FILE");
+
+    add("clients", list_clients, "Show who is connected, and what each holds", "clients");
+    add("stats", show_stats, "Show the cache's size, hits and savings", "stats --json");
+  }
+
+  CLI::App app_{"Inspects and manages a tensord daemon.", "tensorctl"};
+  Arguments arguments_;
+  double wait_seconds_ = 0;
+};
+
+}  // namespace
+
+Arguments parse_arguments(int argc, char** argv) { return Parser().parse(argc, argv); }
+
+}  // namespace tensord::cli

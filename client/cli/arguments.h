@@ -1,0 +1,52 @@
+#pragma once
+
+#include <string>
+
+#include "tensord/client.h"
+
+namespace tensord::cli {
+
+struct Context;
+using Command = void (*)(const Context&);
+
+/// The command line. A command reads only the fields that it has flags for.
+struct Arguments {
+  Command command = nullptr;
+  ConnectOptions connect;
+  double timeout_seconds = 0;
+  bool json = false;
+
+  std::string checkpoint;
+  std::string version;
+  /// A tensor's name, a glob or an alias.
+  std::string name;
+  Slice slice;
+  /// Its dtype is also that of a single get.
+  Filter filter;
+  std::string output;
+  bool raw = false;
+};
+
+/// Exits after --help, --version or wrong usage.
+Arguments parse_arguments(int argc, char** argv);
+
+// inspect.cc
+void list(const Context& context);
+void list_files(const Context& context);
+void list_clients(const Context& context);
+void show_stats(const Context& context);
+
+// manage.cc
+void load(const Context& context);
+void unload(const Context& context);
+void warm(const Context& context);
+void evict(const Context& context);
+
+// get.cc
+void get(const Context& context);
+
+// transfer.cc
+void export_checkpoint(const Context& context);
+void verify(const Context& context);
+
+}  // namespace tensord::cli

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <string>
+
+#include "client/cli/arguments.h"
+
+namespace tensord::cli {
+
+using Json = nlohmann::ordered_json;
+
+/// A command under way.
+struct Context {
+  const Arguments& arguments;
+  Client client;
+  CallOptions call;
+
+  Checkpoint open() const;
+
+  /// Prints `json` under --json, and `text` otherwise.
+  void report(const Json& json, const std::string& text) const;
+};
+
+void print(const Json& json);
+Json to_json(const TensorInfo& tensor);
+Json to_json(const std::vector<Skipped>& skipped);
+
+/// Says on standard error which entries the checkpoint cannot serve.
+void warn_of_skipped(const std::vector<Skipped>& skipped);
+
+}  // namespace tensord::cli

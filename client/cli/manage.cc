@@ -1,0 +1,52 @@
+// The commands that change what the daemon keeps.
+#include <fmt/core.h>
+
+#include "client/cli/commands.h"
+#include "client/cli/output.h"
+#include "store/tensor/text.h"
+
+namespace tensord::cli {
+namespace {
+
+void report_freed(const Context& context, std::uint64_t bytes) {
+  context.report({{"freed_bytes", bytes}}, "freed " + human_bytes(bytes));
+}
+
+}  // namespace
+
+void load(const Context& context) {
+  const std::string& alias = context.arguments.name;
+  const Checkpoint checkpoint = context.client.load(context.open().path(), alias, context.call);
+  const std::size_t count = checkpoint.names(context.call).size();
+  context.report({{"checkpoint", checkpoint.path()},
+                  {"alias", alias},
+                  {"version", checkpoint.version()},
+                  {"tensors", count}},
+                 fmt::format("loaded {}{}: {} tensors, version {}", printable(checkpoint.path()),
+                             alias.empty() ? "" : " as " + quote(alias), with_commas(count),
+                             checkpoint.version()));
+}
+
+void unload(const Context& context) {
+  report_freed(context, context.client.unload(context.arguments.checkpoint, context.call));
+}
+
+void evict(const Context& context) {
+  report_freed(context, context.client.evict(context.arguments.checkpoint, context.call));
+}
+
+void warm(const Context& context) {
+  const auto start = std::chrono::steady_clock::now();
+  const std::uint64_t bytes = [&] {
+    ProgressBar bar("warming");
+    return context.open().warm(
+        context.arguments.filter, [&](auto done, auto total) { bar.update(done, total); },
+        context.call);
+  }();
+  const double seconds =
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  context.report({{"bytes", bytes}, {"seconds", seconds}},
+                 fmt::format("warmed {} in {:.2f} s", human_bytes(bytes), seconds));
+}
+
+}  // namespace tensord::cli

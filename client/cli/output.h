@@ -1,0 +1,47 @@
+// Tables and progress bars.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace tensord::cli {
+
+/// Aligned columns. A heading that starts with '>' makes its column flush right.
+class Table {
+ public:
+  explicit Table(std::vector<std::string> headings);
+
+  /// Cells may hold any bytes. Control characters are escaped.
+  void add(std::vector<std::string> cells);
+  void print() const;
+
+ private:
+  std::vector<bool> is_right_;
+  std::vector<std::vector<std::string>> rows_;
+};
+
+/// Shows on standard error, if that is a terminal, once the work has lasted a moment.
+class ProgressBar {
+ public:
+  explicit ProgressBar(std::string label);
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
+  ~ProgressBar();
+
+  void update(std::uint64_t done_bytes, std::uint64_t total_bytes);
+
+  /// For work of unknown length: shows the time that has passed.
+  void tick();
+
+ private:
+  bool is_due();
+
+  const std::string label_;
+  const bool is_terminal_;
+  const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  std::chrono::steady_clock::time_point drawn_ = start_;
+};
+
+}  // namespace tensord::cli

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <span>
+#include <string_view>
+
+#include "store/os/fd.h"
+#include "tensord/checkpoint.h"
+
+namespace tensord::cli {
+
+/// A file that appears whole, at commit, or not at all.
+class OutputFile {
+ public:
+  /// Throws if `path` is one of the files of `source`.
+  OutputFile(std::filesystem::path path, const Checkpoint& source);
+  OutputFile(const OutputFile&) = delete;
+  OutputFile& operator=(const OutputFile&) = delete;
+  ~OutputFile();
+
+  void write(std::span<const std::byte> bytes);
+  void write(std::string_view text) { write(std::as_bytes(std::span(text))); }
+  void commit();
+
+ private:
+  void flush();
+
+  std::filesystem::path path_;
+  std::filesystem::path temporary_;
+  std::string what_;
+  Fd file_;
+  bool has_name_ = false;
+  std::vector<std::byte> pending_;
+};
+
+/// Writes all of `bytes`, or throws "`what`: the cause".
+void write_all(int descriptor, std::span<const std::byte> bytes, std::string_view what);
+
+}  // namespace tensord::cli

@@ -1,0 +1,147 @@
+// The commands that stream a whole checkpoint.
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <openssl/evp.h>
+
+#include "client/cli/commands.h"
+#include "client/cli/output.h"
+#include "client/cli/output_file.h"
+#include "store/format/safetensors.h"
+#include "store/tensor/fail.h"
+#include "store/tensor/text.h"
+
+namespace tensord::cli {
+namespace {
+
+std::uint64_t size_of(const TensorInfo& tensor) {
+  return byte_size(tensor.dtype, element_count(tensor.shape));
+}
+
+/// Streams the checkpoint to `sink` under a progress bar, and returns the bytes.
+std::uint64_t stream(const Context& context, const Checkpoint& checkpoint, const char* label,
+                     const StreamSink& sink) {
+  ProgressBar bar(label);
+  std::uint64_t done = 0;
+  std::uint64_t total = 0;
+  const auto start = [&](const std::vector<TensorInfo>& tensors) {
+    for (const TensorInfo& tensor : tensors) total += size_of(tensor);
+    sink.start(tensors);
+  };
+  const auto data = [&](std::size_t tensor, Bytes bytes) {
+    sink.data(tensor, bytes);
+    bar.update(done += bytes.size(), total);
+  };
+  checkpoint.stream(context.arguments.filter, {start, data}, context.call);
+  return total;
+}
+
+/// The length, and then the JSON, padded so that the data starts aligned.
+std::string safetensors_header(const std::vector<TensorInfo>& tensors,
+                               std::map<std::string, std::string> metadata) {
+  metadata.try_emplace("format", "pt");  // transformers looks for it.
+  std::string text = R"({"__metadata__":)" + nlohmann::json(metadata).dump();
+  std::uint64_t offset = 0;
+  for (const TensorInfo& tensor : tensors) {
+    const auto dtype = safetensors_name(tensor.dtype);
+    if (!dtype || tensor.name == "__metadata__") {
+      fail(ErrorCode::unsupported, "safetensors cannot hold {}, which is {}. {}",
+           quote(tensor.name), to_string(tensor.dtype),
+           info(tensor.dtype).kind == DTypeKind::quantised ? "Add --dtype f32, f16 or bf16."
+                                                           : "Leave it out with --exclude.");
+    }
+    const std::uint64_t begin = std::exchange(offset, offset + size_of(tensor));
+    text +=
+        fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
+                    Json(tensor.name).dump(), *dtype, fmt::join(tensor.shape, ","), begin, offset);
+  }
+  text += '}';
+  text.append(63 - (text.size() + 7) % 64, ' ');
+  const std::uint64_t length = text.size();
+  if (length > 100'000'000) {
+    fail(ErrorCode::limit, "the header would pass safetensors' limit of 100 MB. Use --include.");
+  }
+  return std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + text;
+}
+
+class Sha256 {
+ public:
+  Sha256() { EVP_DigestInit_ex(context_.get(), EVP_sha256(), nullptr); }
+
+  void add(Bytes bytes) { EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size()); }
+
+  /// The digest in hexadecimal. What is added next goes into a new one.
+  std::string finish() {
+    std::array<unsigned char, 32> digest{};
+    EVP_DigestFinal_ex(context_.get(), digest.data(), nullptr);
+    EVP_DigestInit_ex(context_.get(), nullptr, nullptr);
+    return fmt::format("{:02x}", fmt::join(digest, ""));
+  }
+
+ private:
+  std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> context_{EVP_MD_CTX_new(), EVP_MD_CTX_free};
+};
+
+}  // namespace
+
+void export_checkpoint(const Context& context) {
+  const Checkpoint checkpoint = context.open();
+  const auto& metadata = checkpoint.metadata(context.call);
+  const auto& skipped = checkpoint.skipped(context.call);
+  OutputFile file(context.arguments.output, checkpoint);
+  std::size_t count = 0;
+  const auto start = [&](const std::vector<TensorInfo>& tensors) {
+    count = tensors.size();
+    if (count == 0 && !checkpoint.tensors().empty()) {
+      fail(ErrorCode::invalid_argument, "--include and --exclude leave no tensor to export");
+    }
+    file.write(safetensors_header(tensors, metadata));
+  };
+  const std::uint64_t bytes = stream(context, checkpoint, "exporting",
+                                     {start, [&](std::size_t, Bytes data) { file.write(data); }});
+  file.commit();
+  warn_of_skipped(skipped);
+  context.report({{"output", context.arguments.output},
+                  {"tensors", count},
+                  {"bytes", bytes},
+                  {"skipped", to_json(skipped)}},
+                 fmt::format("wrote {} tensors, {}, to {}", with_commas(count), human_bytes(bytes),
+                             printable(context.arguments.output)));
+}
+
+void verify(const Context& context) {
+  const Checkpoint checkpoint = context.open();
+  {
+    ProgressBar bar("checking");
+    CallOptions call = context.call;
+    call.on_wait = [&] { bar.tick(); };
+    checkpoint.verify(call);
+  }
+  const std::vector<TensorInfo>& tensors = checkpoint.tensors(context.call);
+  std::vector<std::string> digests;
+  Sha256 sha256;
+  const auto finish_until = [&](std::size_t tensor) {
+    while (digests.size() < tensor) digests.push_back(sha256.finish());
+  };
+  const std::uint64_t bytes = stream(context, checkpoint, "reading",
+                                     {[](const auto&) {},
+                                      [&](std::size_t tensor, Bytes data) {
+                                        finish_until(tensor);
+                                        sha256.add(data);
+                                      }});
+  finish_until(tensors.size());
+
+  Json listed = Json::array();
+  std::string text;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    listed.emplace_back(to_json(tensors[i]))["sha256"] = digests[i];
+    text += fmt::format("{}  {}\n", digests[i], printable(tensors[i].name));
+  }
+  warn_of_skipped(checkpoint.skipped());
+  context.report(
+      {{"version", checkpoint.version()},
+       {"tensors", listed},
+       {"skipped", to_json(checkpoint.skipped())}},
+      text + fmt::format("ok: {} tensors, {}", with_commas(tensors.size()), human_bytes(bytes)));
+}
+
+}  // namespace tensord::cli

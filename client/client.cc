@@ -1,0 +1,105 @@
+#include "tensord/client.h"
+
+#include <cstdlib>
+
+#include "client/checkpoint_state.h"
+
+namespace tensord {
+namespace {
+
+ConnectOptions with_environment(ConnectOptions options) {
+  const auto fill = [](std::string& value, const char* variable) {
+    const char* set = std::getenv(variable);
+    if (value.empty() && set != nullptr) value = set;
+  };
+  fill(options.endpoint, "TENSORD_ENDPOINT");
+  fill(options.token_file, "TENSORD_TOKEN_FILE");
+  fill(options.tls_ca, "TENSORD_TLS_CA");
+  fill(options.tls_cert, "TENSORD_TLS_CERT");
+  fill(options.tls_key, "TENSORD_TLS_KEY");
+  return options;
+}
+
+v1::CheckpointRef reference(const std::string& checkpoint) {
+  v1::CheckpointRef request;
+  request.set_checkpoint(checked_text(checkpoint));
+  return request;
+}
+
+}  // namespace
+
+Client Client::connect(const ConnectOptions& options, const CallOptions& call) {
+  Client client(std::make_shared<Link>(with_environment(options)));
+  client.link_->ask<v1::Empty>(Method::ping, v1::Empty(), call);
+  return client;
+}
+
+const ConnectOptions& Client::options() const { return link_->options(); }
+
+Checkpoint Client::open(const std::string& checkpoint, const OpenOptions& options) const {
+  v1::OpenRequest request;
+  request.set_checkpoint(checked_text(checkpoint));
+  request.set_version(checked_text(options.version));
+  return Checkpoint(
+      std::make_shared<Checkpoint::State>(link_, link_->hold(std::move(request), options.call)));
+}
+
+std::vector<std::string> Client::checkpoints(const CallOptions& call) const {
+  return link_->list_checkpoints({}, call);
+}
+
+std::vector<LoadedFile> Client::files(const CallOptions& call) const {
+  std::vector<LoadedFile> all;
+  link_->call<v1::ListFilesReply>(Method::list_files, v1::Empty(), call, [&](const auto& reply) {
+    for (const auto& file : reply.files()) {
+      all.push_back({file.checkpoint(),
+                     file.version(),
+                     file.format(),
+                     {file.aliases().begin(), file.aliases().end()},
+                     file.size(),
+                     file.tensors(),
+                     file.resident(),
+                     file.decoded(),
+                     file.clients()});
+    }
+  });
+  return all;
+}
+
+std::vector<Statistic> Client::stats(const CallOptions& call) const {
+  const auto reply = link_->ask<v1::StatsReply>(Method::get_stats, v1::Empty(), call);
+  std::vector<Statistic> all;
+  for (const auto& stat : reply.stats()) all.push_back({stat.name(), stat.value()});
+  return all;
+}
+
+Checkpoint Client::load(const std::string& checkpoint, const std::string& alias,
+                        const CallOptions& call) const {
+  v1::LoadRequest request;
+  request.set_checkpoint(checked_text(checkpoint));
+  request.set_alias(checked_text(alias));
+  const auto reply = link_->ask<v1::OpenReply>(Method::load, request, call);
+  return open(reply.checkpoint(), {reply.version(), call});
+}
+
+std::uint64_t Client::unload(const std::string& checkpoint, const CallOptions& call) const {
+  return link_->ask<v1::Freed>(Method::unload, reference(checkpoint), call).bytes();
+}
+
+std::uint64_t Client::evict(const std::string& checkpoint, const CallOptions& call) const {
+  return link_->ask<v1::Freed>(Method::evict, reference(checkpoint), call).bytes();
+}
+
+std::vector<ClientInfo> Client::clients(const CallOptions& call) const {
+  std::vector<ClientInfo> all;
+  link_->call<v1::ListClientsReply>(
+      Method::list_clients, v1::Empty(), call, [&](const auto& reply) {
+        for (const auto& client : reply.clients()) {
+          all.push_back({client.name(), client.transport(), client.pid(), client.connections(),
+                         client.requests(), client.served(), client.held()});
+        }
+      });
+  return all;
+}
+
+}  // namespace tensord

@@ -1,0 +1,145 @@
+#include "client/link.h"
+
+#include <unistd.h>
+
+#include <thread>
+
+#include "store/os/mapping.h"
+#include "store/os/wait.h"
+#include "store/tensor/fail.h"
+#include "store/tensor/text.h"
+
+namespace tensord {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+std::unique_ptr<Transport> make_transport(const ConnectOptions& options) {
+  const std::string& endpoint = options.endpoint;
+  if (endpoint.empty()) return make_local_transport("");
+  const std::size_t colon = endpoint.find(':');
+  const std::string scheme = lower_case(endpoint.substr(0, colon));
+  std::string rest = colon == std::string::npos ? "" : endpoint.substr(colon + 1);
+  if (rest.starts_with("//")) rest.erase(0, 2);
+  if (scheme == "unix" && !rest.empty()) return make_local_transport(rest);
+  if (scheme == "embedded" && rest.empty()) return make_embedded_transport();
+  if (scheme == "grpc" || scheme == "grpcs") {
+    if (rest.ends_with('/')) rest.pop_back();
+    return make_grpc_transport(rest, scheme == "grpcs", options);
+  }
+  fail(ErrorCode::invalid_argument,
+       "{} is no endpoint. Use unix:FILE, grpc://HOST:PORT, grpcs://HOST:PORT or embedded:.",
+       quote(endpoint));
+}
+
+std::string serialise(const Link::Message& request) {
+  std::string bytes = request.SerializeAsString();
+  if (bytes.size() > kMaxRequestBytes) {
+    fail(ErrorCode::limit, "the request has {} bytes, and the limit is {}. Split the batch.",
+         with_commas(bytes.size()), with_commas(kMaxRequestBytes));
+  }
+  return bytes;
+}
+
+}  // namespace
+
+// A mapping keeps the descriptor's lock without counting against the limit on descriptors.
+std::shared_ptr<const void> Transport::hold(const std::string& request, const Poll& poll,
+                                            const OnReply& on_reply) {
+  auto mapping = std::make_shared<Mapping>();
+  call(Method::open, request, poll, [&](std::string_view message, const Payload& payload) {
+    for (const Fd& file : payload.descriptors) {
+      *mapping = Mapping(file.get(), 0, 1, Mapping::Access::read);
+    }
+    on_reply(message, payload);
+  });
+  return mapping;
+}
+
+/// What one process uses. A forked child leaves its parent's alone, and even unfreed: the
+/// connections are shared with the parent, and any lock may have been held at the fork.
+struct Link::Session {
+  std::unique_ptr<Transport> transport;
+  Mapper mapper{transport->on_release()};
+  pid_t process = getpid();
+};
+
+Link::Link(ConnectOptions options) : options_(std::move(options)) { session(); }
+
+Link::~Link() {
+  if (session_.load()->process == getpid()) delete session_.load();
+}
+
+Link::Session& Link::session() {
+  Session* current = session_;
+  if (current != nullptr && current->process == getpid()) return *current;
+  std::unique_ptr<Session> fresh(new Session{make_transport(options_)});
+  return session_.compare_exchange_strong(current, fresh.get()) ? *fresh.release() : *current;
+}
+
+bool Link::shares_memory() { return session().transport->shares_memory(); }
+
+Mapper& Link::mapper() { return session().mapper; }
+
+void Link::retrying(const CallOptions& options, const OnReply& on_reply, const Attempt& attempt) {
+  const auto start = Clock::now();
+  auto hook_ran = start;
+  const Poll poll = [&] {
+    const auto now = Clock::now();
+    if (options.stop.stop_requested()) fail(ErrorCode::cancelled, "the call was cancelled");
+    if (options.deadline && now >= *options.deadline) {
+      fail(ErrorCode::deadline_exceeded, "the call did not end by its deadline");
+    }
+    if (options.on_wait && now - hook_ran >= kPollInterval / 2) {
+      hook_ran = now;
+      options.on_wait();
+    }
+  };
+  bool has_replied = false;
+  const OnReply note_reply = [&](std::string_view message, const Payload& payload) {
+    has_replied = true;
+    on_reply(message, payload);
+  };
+  // Every call can be repeated. The second try is for a connection to a daemon that has restarted.
+  for (int tries = 1;; ++tries) {
+    poll();
+    try {
+      return attempt(*session().transport, poll, note_reply);
+    } catch (const Disconnected&) {
+      if (has_replied || (tries > 1 && Clock::now() - start >= options_.wait)) throw;
+    }
+    if (tries > 1) std::this_thread::sleep_for(kPollInterval);
+  }
+}
+
+void Link::exchange(Method method, const Message& request, const CallOptions& options,
+                    const OnReply& on_reply) {
+  const std::string bytes = serialise(request);
+  retrying(options, on_reply, [&](Transport& transport, const Poll& poll, const OnReply& handle) {
+    transport.call(method, bytes, poll, handle);
+  });
+}
+
+std::vector<std::string> Link::list_checkpoints(const v1::ListCheckpointsRequest& request,
+                                                const CallOptions& options) {
+  std::vector<std::string> names;
+  call<v1::ListCheckpointsReply>(
+      Method::list_checkpoints, request, options, [&](const auto& reply) {
+        names.insert(names.end(), reply.checkpoints().begin(), reply.checkpoints().end());
+      });
+  return names;
+}
+
+Held Link::hold(v1::OpenRequest request, const CallOptions& options) {
+  request.set_hold(true);
+  const std::string bytes = serialise(request);
+  Held held;
+  retrying(
+      options, [&](std::string_view message, const Payload&) { parse(message, held.reply); },
+      [&](Transport& transport, const Poll& poll, const OnReply& handle) {
+        held.hold = transport.hold(bytes, poll, handle);
+      });
+  return held;
+}
+
+}  // namespace tensord

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "client/mapper.h"
+#include "client/transport.h"
+#include "proto/messages.h"
+
+namespace tensord {
+
+/// An open version, which the daemon keeps for as long as `hold` exists.
+struct Held {
+  v1::OpenReply reply;
+  std::shared_ptr<const void> hold;
+};
+
+/// Typed calls to one endpoint, with all that is the same for every transport: deadlines,
+/// cancellation, reconnecting, and starting afresh in a forked child. Thread-safe.
+class Link {
+ public:
+  using Message = google::protobuf::MessageLite;
+
+  /// Checks the options, and connects to nothing yet.
+  explicit Link(ConnectOptions options);
+  Link(const Link&) = delete;
+  Link& operator=(const Link&) = delete;
+  ~Link();
+
+  const ConnectOptions& options() const { return options_; }
+  bool shares_memory();
+  Mapper& mapper();
+
+  template <typename Reply, typename Handle>
+  void call_with_payload(Method method, const Message& request, const CallOptions& options,
+                         const Handle& handle) {
+    Reply reply;
+    exchange(method, request, options, [&](std::string_view message, const Payload& payload) {
+      parse(message, reply);
+      handle(reply, payload);
+    });
+  }
+
+  template <typename Reply, typename Handle>
+  void call(Method method, const Message& request, const CallOptions& options,
+            const Handle& handle) {
+    call_with_payload<Reply>(method, request, options,
+                             [&](Reply& reply, const Payload& /*payload*/) { handle(reply); });
+  }
+
+  /// For a call with one reply.
+  template <typename Reply>
+  Reply ask(Method method, const Message& request, const CallOptions& options) {
+    Reply answer;
+    call<Reply>(method, request, options, [&](Reply& reply) { answer = std::move(reply); });
+    return answer;
+  }
+
+  std::vector<std::string> list_checkpoints(const v1::ListCheckpointsRequest& request,
+                                            const CallOptions& options);
+  Held hold(v1::OpenRequest request, const CallOptions& options);
+
+ private:
+  struct Session;
+  using Attempt = std::function<void(Transport&, const Poll&, const OnReply&)>;
+
+  Session& session();
+  void exchange(Method method, const Message& request, const CallOptions& options,
+                const OnReply& on_reply);
+  void retrying(const CallOptions& options, const OnReply& on_reply, const Attempt& attempt);
+
+  const ConnectOptions options_;
+  std::atomic<Session*> session_ = nullptr;
+};
+
+}  // namespace tensord

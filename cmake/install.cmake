@@ -1,0 +1,13 @@
+include(CMakePackageConfigHelpers)
+
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/tensord)
+
+install(TARGETS tensord tensorctl)
+install(TARGETS tensord_shared EXPORT tensord)
+install(DIRECTORY include/tensord TYPE INCLUDE)
+install(DIRECTORY proto/tensord DESTINATION ${CMAKE_INSTALL_DATADIR}/tensord/proto)
+
+# The public headers need nothing else, so the exported target is the whole config.
+install(EXPORT tensord NAMESPACE tensord:: FILE tensordConfig.cmake DESTINATION ${package_dir})
+write_basic_package_version_file(tensordConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+install(FILES ${PROJECT_BINARY_DIR}/tensordConfigVersion.cmake DESTINATION ${package_dir})

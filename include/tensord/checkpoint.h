@@ -1,0 +1,98 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "tensord/options.h"
+#include "tensord/tensor.h"
+
+namespace tensord {
+
+struct TensorInfo {
+  std::string name;
+  DType dtype = DType::f32;
+  Shape shape{};
+  /// The earlier tensor that this one is tied to, or empty.
+  std::string alias_of{};
+};
+
+/// An entry that is no dense numeric tensor, or that cannot be read.
+struct Skipped {
+  std::string name;
+  std::string reason;
+};
+
+/// A file of a checkpoint, as the daemon sees it.
+struct SourceFile {
+  std::string path;
+  std::uint64_t size = 0;
+  std::uint64_t inode = 0;
+  std::int64_t modified_ns = 0;
+};
+
+/// Receives tensors piece by piece, from Checkpoint::stream.
+struct StreamSink {
+  /// Runs once, before any data.
+  std::function<void(const std::vector<TensorInfo>& tensors)> start;
+  /// Runs for each piece of each tensor, in order. An empty tensor has no piece.
+  std::function<void(std::size_t tensor, std::span<const std::byte> bytes)> data;
+};
+
+/// One version of a checkpoint. It goes on serving that version if the files are replaced or
+/// deleted, and fails with ErrorCode::changed if one is written to.
+///
+/// Thread-safe, and cheap to copy.
+class TENSORD_API Checkpoint {
+ public:
+  /// What the daemon calls it.
+  const std::string& path() const;
+  const std::string& version() const;
+  const std::string& format() const;
+  const std::vector<SourceFile>& files() const;
+
+  /// Each of these is fetched on first use, and kept. Tensors are in the checkpoint's own order.
+  const std::vector<std::string>& names(const CallOptions& call = {}) const;
+  const std::vector<TensorInfo>& tensors(const CallOptions& call = {}) const;
+  const std::vector<Skipped>& skipped(const CallOptions& call = {}) const;
+  const std::map<std::string, std::string>& metadata(const CallOptions& call = {}) const;
+
+  bool contains(const std::string& name, const CallOptions& call = {}) const;
+
+  /// Throws as get does if there is no such tensor.
+  const TensorInfo& info(const std::string& name, const CallOptions& call = {}) const;
+
+  Tensor get(const std::string& name, const GetOptions& options = {}) const;
+
+  /// A tensor for each request, in order, in one round trip.
+  std::vector<Tensor> get_many(std::span<const Request> requests,
+                               const BatchOptions& options = {}) const;
+
+  /// Every tensor that `filter` lets through, in one round trip.
+  std::vector<Tensor> load(const Filter& filter = {}, const BatchOptions& options = {}) const;
+
+  /// Delivers what load would, in bounded memory, and adds nothing to the daemon's cache.
+  void stream(const Filter& filter, const StreamSink& sink, const CallOptions& call = {}) const;
+
+  /// Has the daemon build what load would, for workers that come later. Returns its size in bytes.
+  std::uint64_t warm(const Filter& filter = {}, const ProgressCallback& progress = {},
+                     const CallOptions& call = {}) const;
+
+  /// Throws if the data fails a checksum that its format has.
+  void verify(const CallOptions& call = {}) const;
+
+  struct State;
+
+ private:
+  friend class Client;
+
+  explicit Checkpoint(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace tensord

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <stop_token>
+#include <string>
+#include <vector>
+
+#include "tensord/request.h"
+
+namespace tensord {
+
+/// A string left empty is taken from the environment variable named beside it.
+struct ConnectOptions {
+  /// "unix:FILE", "grpc://HOST:PORT", "grpcs://HOST:PORT" or "embedded:". TENSORD_ENDPOINT; without
+  /// that, this user's own daemon, and then the system's.
+  std::string endpoint{};
+  /// How long to keep trying while no daemon answers, at first and after a restart.
+  std::chrono::milliseconds wait{0};
+  std::string token_file{};  ///< TENSORD_TOKEN_FILE
+  std::string tls_ca{};      ///< TENSORD_TLS_CA; without that, the system's authorities.
+  std::string tls_cert{};    ///< TENSORD_TLS_CERT
+  std::string tls_key{};     ///< TENSORD_TLS_KEY
+};
+
+/// Ways to end a call early. Each takes effect within about 20 ms, and stops the daemon's work too.
+struct CallOptions {
+  std::optional<std::chrono::steady_clock::time_point> deadline{};
+  std::stop_token stop{};
+  /// Runs now and then on the calling thread. Whatever it throws ends the call, and comes out.
+  std::function<void()> on_wait{};
+};
+
+struct OpenOptions {
+  /// What Checkpoint::version() gave, to this or another worker. By default, the current one.
+  std::string version{};
+  CallOptions call{};
+};
+
+struct GetOptions {
+  /// f32, f16 or bf16. By default, the stored dtype.
+  std::optional<DType> dtype{};
+  /// At most one of these two.
+  Slice slice{};
+  std::optional<Shard> shard{};
+  /// Maps shared memory read-only instead of copy-on-write. It then stays shared when it is locked
+  /// or pinned, and a write to it is a crash.
+  bool read_only = false;
+  /// By default, the version that the checkpoint was opened at.
+  std::string version{};
+  CallOptions call{};
+};
+
+/// As in GetOptions.
+struct BatchOptions {
+  bool read_only = false;
+  CallOptions call{};
+};
+
+using ProgressCallback = std::function<void(std::uint64_t done_bytes, std::uint64_t total_bytes)>;
+
+}  // namespace tensord
