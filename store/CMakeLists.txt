@@ -42,3 +42,5 @@ add_library(tensord_store STATIC
 target_link_libraries(tensord_store
   PUBLIC tensord_format
   PRIVATE Boost::headers PkgConfig::xxhash Threads::Threads)
+# Whatever holds the store needs its helper at run time.
+add_dependencies(tensord_store tensord-hdf5)

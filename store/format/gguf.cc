@@ -53,24 +53,42 @@ void read_version(Cursor& cursor) {
   }
 }
 
-/// Reads one row of the tensor table. The entry's offset counts from the start of the data.
-void read_tensor(Cursor& cursor, std::uint32_t file, Contents& contents) {
-  Entry entry{.name = std::string(read_gguf_string(cursor)), .file = file};
-  const auto rank = cursor.read<std::uint32_t>();
-  check_limit(rank, kMaxRank, "dimensions");
-  for (std::uint32_t i = 0; i < rank; ++i) entry.shape.push_back(cursor.read<std::int64_t>());
-  std::ranges::reverse(entry.shape);
-  const auto id = cursor.read<std::uint32_t>();
-  entry.offset = cursor.read<std::uint64_t>();
+/// One row of the tensor table. It allocates nothing.
+struct Row {
+  explicit Row(Cursor& cursor)
+      : name(read_gguf_string(cursor)), rank(cursor.read<std::uint32_t>()) {
+    check_limit(name.size(), kMaxNameBytes, "bytes in a name");
+    check_limit(rank, kMaxRank, "dimensions");
+    // The file has the innermost first.
+    for (std::uint32_t i = rank; i-- > 0;) shape[i] = cursor.read<std::int64_t>();
+    type = cursor.read<std::uint32_t>();
+    offset = cursor.read<std::uint64_t>();
+  }
 
+  std::string_view name;
+  std::uint32_t rank;
+  std::array<std::int64_t, kMaxRank> shape;
+  std::uint32_t type = 0;
+  std::uint64_t offset = 0;
+};
+
+/// Adds the next row. The entry's offset counts from the start of the data.
+void read_tensor(Cursor& cursor, std::uint32_t file, Contents& contents) {
+  const Row row(cursor);
+  Entry entry{.name = std::string(row.name),
+              .shape = Shape(row.shape.begin(), row.shape.begin() + row.rank),
+              .file = file,
+              .offset = row.offset};
   const auto skip = [&](std::string reason) {
     contents.skipped.push_back({std::move(entry.name), std::move(reason)});
   };
-  const auto* type = std::ranges::find(kTypes, id, [](const auto& row) { return row.first; });
-  if (type == kTypes.end()) return skip(fmt::format("ggml's type {} is retired or unknown", id));
+  const auto* type = std::ranges::find(kTypes, row.type, [](const auto& t) { return t.first; });
+  if (type == kTypes.end()) {
+    return skip(fmt::format("ggml's type {} is retired or unknown", row.type));
+  }
   entry.dtype = type->second;
   const std::int64_t block = info(entry.dtype).block_length;
-  if ((rank == 0 ? 1 : entry.shape.back()) % block != 0) {
+  if ((row.rank == 0 ? 1 : entry.shape.back()) % block != 0) {
     return skip(fmt::format("its rows are not whole blocks of {}", to_string(entry.dtype)));
   }
   // These two have no field wider than a byte.
@@ -95,6 +113,10 @@ Contents read_part(const Input& input) {
   check_limit(tensors, kMaxTensors, "tensors");
   Contents contents;
   contents.metadata = read_gguf_metadata(cursor, cursor.read<std::uint64_t>());
+  // A table that is cut short or too long is refused before its entries take any memory.
+  Cursor ahead = cursor;
+  for (std::uint64_t i = 0; i < tensors; ++i) Row{ahead};
+  contents.entries.reserve(tensors);
   for (std::uint64_t i = 0; i < tensors; ++i) read_tensor(cursor, input.number, contents);
 
   const std::uint64_t alignment = number(contents, "general.alignment", kDefaultAlignment);

@@ -16,22 +16,57 @@ namespace {
 
 constexpr std::uint64_t kTailBytes = 66 << 10;  // The end records, and the longest comment.
 
-/// libzip allocates for the count in a zip64 end record before it reads the directory.
+template <typename Number>
+Number field(std::string_view record, std::size_t at) {
+  Cursor cursor(std::as_bytes(std::span(record)), "the zip directory");
+  cursor.take(at);
+  return cursor.read<Number>();
+}
+
+struct EndRecord {
+  std::uint64_t members;
+  std::uint64_t directory_bytes;
+  std::uint64_t directory_start;
+};
+
+/// The end record at `at` in the archive's `tail`, or the zip64 record that it stands for.
+EndRecord end_record(const Region& archive, std::string_view tail, std::size_t at) {
+  constexpr std::size_t kLocatorBytes = 20;
+  constexpr std::size_t kZip64Bytes = 56;
+  if (at >= kLocatorBytes && tail.substr(at - kLocatorBytes).starts_with("PK\6\7")) {
+    const auto start = std::min(field<std::uint64_t>(tail, at - 12), archive.size());
+    const std::string wide = archive.text(start, std::min(kZip64Bytes, archive.size() - start));
+    if (wide.size() == kZip64Bytes && wide.starts_with("PK\6\6")) {
+      return {field<std::uint64_t>(wide, 32), field<std::uint64_t>(wide, 40),
+              field<std::uint64_t>(wide, 48)};
+    }
+  }
+  return {field<std::uint16_t>(tail, at + 10), field<std::uint32_t>(tail, at + 12),
+          field<std::uint32_t>(tail, at + 16)};
+}
+
+/// libzip has no limits: it allocates for the count in anything that looks like an end record, and
+/// then reads a directory of any length.
 void refuse_crowded(const Region& archive) {
-  constexpr std::string_view kLocator = "PK\6\7";
-  constexpr std::string_view kEnd = "PK\5\6";
+  constexpr std::size_t kEndBytes = 22;
+  constexpr std::size_t kLeastMemberBytes = 46;
   const std::uint64_t size = std::min(archive.size(), kTailBytes);
   const std::string tail = archive.text(archive.size() - size, size);
-  const auto number = [](std::string_view text) {
-    return Cursor(std::as_bytes(std::span(text)), "the zip directory").read<std::uint64_t>();
-  };
-  for (std::size_t at = 0; (at = tail.find(kLocator, at)) != tail.npos; ++at) {
-    if (at + 24 > size || tail.compare(at + 20, kEnd.size(), kEnd) != 0) continue;
-    const std::uint64_t record = number(tail.substr(at + 8, 8));
-    if (record > archive.size() || archive.size() - record < 40) continue;
-    const std::string fields = archive.text(record, 40);
-    if (!fields.starts_with("PK\6\6")) continue;
-    check_limit(number(fields.substr(32)), kMaxZipMembers, "zip members");
+  EndRecord last{};
+  for (std::size_t at = 0; (at = tail.find("PK\5\6", at)) < size && at + kEndBytes <= size; ++at) {
+    last = end_record(archive, tail, at);
+    check_limit(last.members, kMaxZipMembers, "zip members");
+  }
+  if (last.directory_bytes <= kMaxZipMembers * kLeastMemberBytes ||
+      last.directory_bytes > archive.size() - std::min(last.directory_start, archive.size())) {
+    return;
+  }
+  // The count may have overflowed its 16 bits.
+  check_limit(last.directory_bytes, kMaxZipDirectoryBytes, "bytes of zip directory");
+  const std::string directory = archive.text(last.directory_start, last.directory_bytes);
+  Allowance members(kMaxZipMembers, "zip members");
+  for (std::size_t at = 0; (at = directory.find("PK\1\2", at)) != directory.npos; ++at) {
+    members.spend();
   }
 }
 
@@ -190,9 +225,9 @@ Zip::Zip(const Region& archive) : members_(std::make_shared<std::vector<ZipMembe
 }
 
 const ZipMember* Zip::find(std::string_view name) const {
-  const auto found = std::ranges::equal_range(
+  const auto after = std::ranges::upper_bound(
       by_name_, name, {}, [](const ZipMember* member) { return std::string_view(member->name); });
-  return found.empty() ? nullptr : found.back();
+  return after != by_name_.begin() && after[-1]->name == name ? after[-1] : nullptr;
 }
 
 std::function<void(const Poll&)> Zip::crc_check() const {

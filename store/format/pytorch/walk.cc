@@ -119,7 +119,7 @@ class Walk {
       contents_.entries.push_back(std::move(entry));
     });
     // Failing is slow, so it counts for more.
-    if (!served) budget_.steps.spend(100);
+    if (!served) budget_.steps.spend(150);
   }
 
   /// A NumPy array of objects has a list of them in place of its data.
