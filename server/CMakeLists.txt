@@ -2,7 +2,6 @@ find_package(spdlog REQUIRED)
 find_package(tomlplusplus REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 find_library(GRPC_REFLECTION grpc++_reflection HINTS ${grpc_LIBRARY_DIRS} REQUIRED)
-pkg_check_modules(systemd REQUIRED IMPORTED_TARGET libsystemd)
 
 # The calls, without a network: the daemon's front ends and the embedded client share them.
 add_library(tensord_service STATIC
@@ -22,13 +21,14 @@ add_executable(tensord
   log.cc
   main.cc
   metrics.cc
+  notify.cc
   socket_file.cc
   upstream.cc
   upstream_snapshot.cc)
 target_compile_definitions(tensord PRIVATE TENSORD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(tensord PRIVATE
   tensord_client Boost::headers CLI11::CLI11 nlohmann_json::nlohmann_json OpenSSL::Crypto
-  ${GRPC_REFLECTION} PkgConfig::grpc PkgConfig::systemd prometheus-cpp::pull spdlog::spdlog
+  ${GRPC_REFLECTION} PkgConfig::grpc prometheus-cpp::pull spdlog::spdlog
   tomlplusplus::tomlplusplus)
 # These run once, at the start, and take long to optimise.
 set_source_files_properties(config.cc log.cc PROPERTIES COMPILE_OPTIONS -O0)

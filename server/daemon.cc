@@ -2,7 +2,6 @@
 
 #include <malloc.h>
 #include <sys/resource.h>
-#include <systemd/sd-daemon.h>
 
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/post.hpp>
@@ -15,6 +14,7 @@
 #include "server/local_server.h"
 #include "server/log.h"
 #include "server/metrics.h"
+#include "server/notify.h"
 #include "server/socket_file.h"
 #include "server/upstream.h"
 #include "store/file_source.h"
@@ -93,7 +93,7 @@ class Daemon {
     loop_.run();
 
     log(Level::info, "stopping; workers keep the tensors that they have");
-    sd_notify(0, "STOPPING=1");
+    notify_systemd("STOPPING=1");
     socket_file_.reset();
     std::signal(SIGALRM, [](int) { _exit(0); });
     alarm(kGraceSeconds);
@@ -133,7 +133,7 @@ class Daemon {
         fmt::format("ready on unix:{}{}, with a budget of {}", socket_file_->path().native(),
                     config_.listen.empty() ? "" : " and " + config_.listen,
                     human_bytes(service_.store().cache.usage().budget)));
-    sd_notify(0, "READY=1");
+    notify_systemd("READY=1");
   }
 
   /// Gives memory back. Nothing here may wait on a disk, so sweeps get threads of their own.
