@@ -3,6 +3,7 @@ project(tensord VERSION 0.1.0 LANGUAGES C CXX
         DESCRIPTION "Serves model checkpoints to many workers from one copy in memory")
 
 option(TENSORD_TESTS "Build the tests, the examples and the benchmarks" ON)
+option(TENSORD_PYTHON "Build the Python package into python/; needs nanobind" OFF)
 set(TENSORD_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -27,6 +28,12 @@ if(TENSORD_SANITIZE)
   add_link_options(-fsanitize=${TENSORD_SANITIZE})
 endif()
 
+# pip builds in a folder of its own. With relative paths, ccache knows the objects all the same.
+find_program(CCACHE ccache)
+if(SKBUILD AND CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
+endif()
+
 include(GNUInstallDirs)
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
@@ -42,6 +49,9 @@ add_subdirectory(store)
 add_subdirectory(proto)
 add_subdirectory(server)
 add_subdirectory(client)
+if(TENSORD_PYTHON)
+  add_subdirectory(client/python)
+endif()
 include(cmake/install.cmake)
 if(TENSORD_TESTS)
   enable_testing()

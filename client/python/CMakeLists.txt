@@ -1,0 +1,36 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(tensord_python NB_DOMAIN tensord NB_SUPPRESS_WARNINGS
+  native/call.cc
+  native/framework.cc
+  native/module.cc)
+target_include_directories(tensord_python SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
+target_compile_definitions(tensord_python PRIVATE TENSORD_VERSION="${PROJECT_VERSION}")
+target_link_libraries(tensord_python PRIVATE tensord_client)
+# A process may hold other copies of fmt and protobuf, such as PyTorch's. Export nothing of ours.
+target_link_options(tensord_python PRIVATE -Wl,--exclude-libs,ALL)
+add_dependencies(tensord_python tensord tensorctl tensord-hdf5)
+
+# With links to the sources beside the module, PYTHONPATH=build/python finds the package.
+set(package ${PROJECT_BINARY_DIR}/python/tensord)
+set_target_properties(tensord_python PROPERTIES
+  OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})
+file(MAKE_DIRECTORY ${package})
+file(GLOB sources CONFIGURE_DEPENDS tensord/*.py tensord/*.pyi tensord/py.typed)
+foreach(source IN LISTS sources)
+  cmake_path(GET source FILENAME name)
+  file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
+endforeach()
+
+# In a wheel the programs lie beside the module, where each finds tensord-hdf5.
+if(SKBUILD)
+  install(TARGETS tensord_python tensord tensorctl tensord-hdf5
+    DESTINATION tensord COMPONENT python)
+  foreach(program tensord tensorctl)
+    install(PROGRAMS launcher.py RENAME ${program}
+      DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
+  endforeach()
+endif()

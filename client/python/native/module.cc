@@ -1,0 +1,217 @@
+// tensord._native: the C++ client, call for call. The package adds defaults, types and docstrings.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "client/python/native/call.h"
+#include "client/python/native/framework.h"
+#include "tensord/client.h"
+
+namespace tensord::python {
+namespace {
+
+namespace nb = nanobind;
+
+using Names = std::vector<std::string>;
+using DTypeName = std::optional<std::string_view>;
+/// tensord.Shard, which is a named tuple.
+using ShardTuple = std::tuple<std::int64_t, std::int64_t, std::int64_t, std::int64_t, Shape>;
+
+std::optional<DType> to_dtype(DTypeName name) {
+  return name ? std::optional(parse_dtype(*name)) : std::nullopt;
+}
+
+Shard to_shard(const ShardTuple& shard) {
+  const auto& [dim, rank, world_size, unit, sections] = shard;
+  return {dim, rank, world_size, unit, sections};
+}
+
+std::optional<Shard> to_shard(const std::optional<ShardTuple>& shard) {
+  return shard ? std::optional(to_shard(*shard)) : std::nullopt;
+}
+
+/// Paths come as bytes, because they need not be UTF-8.
+std::string to_path(const nb::bytes& path) { return {path.c_str(), path.size()}; }
+
+nb::tuple describe(const TensorInfo& tensor) {
+  return nb::make_tuple(tensor.name, to_string(tensor.dtype), to_tuple(tensor.shape),
+                        tensor.alias_of.empty() ? nb::none() : nb::cast(tensor.alias_of));
+}
+
+/// A list of each item, made a tuple by `convert`.
+template <typename Item, typename Convert>
+nb::list tuples(const std::vector<Item>& items, const Convert& convert) {
+  nb::list list;
+  for (const Item& item : items) list.append(convert(item));
+  return list;
+}
+
+/// Calls a method whose last parameter is its CallOptions.
+template <auto method, typename Self, typename... Arguments>
+decltype(auto) ask(const Self& self, Timeout timeout, const Arguments&... arguments) {
+  const Call released(timeout);
+  return (self.*method)(arguments..., released.options());
+}
+
+Filter make_filter(DTypeName dtype, Names include, Names exclude,
+                   const std::vector<std::pair<std::string, ShardTuple>>& shards,
+                   bool cast_integers, bool drop_onnx_helpers) {
+  Filter filter{to_dtype(dtype), std::move(include), std::move(exclude), {},
+                cast_integers,   drop_onnx_helpers};
+  for (const auto& [glob, shard] : shards) filter.shards.push_back({glob, to_shard(shard)});
+  return filter;
+}
+
+Client connect(Timeout timeout, const nb::bytes& endpoint, double wait, const nb::bytes& token_file,
+               const nb::bytes& tls_ca, const nb::bytes& tls_cert, const nb::bytes& tls_key) {
+  const ConnectOptions options{
+      to_path(endpoint),   std::chrono::ceil<std::chrono::milliseconds>(to_duration(wait)),
+      to_path(token_file), to_path(tls_ca),
+      to_path(tls_cert),   to_path(tls_key)};
+  const Call released(timeout);
+  return Client::connect(options, released.options());
+}
+
+nb::tuple options_of(const Client& client) {
+  const ConnectOptions& options = client.options();
+  const auto path = [](const std::string& text) { return nb::bytes(text.data(), text.size()); };
+  return nb::make_tuple(path(options.endpoint), std::chrono::duration<double>(options.wait).count(),
+                        path(options.token_file), path(options.tls_ca), path(options.tls_cert),
+                        path(options.tls_key));
+}
+
+Checkpoint open(const Client& client, Timeout timeout, const nb::bytes& checkpoint,
+                const std::string& version) {
+  const std::string path = to_path(checkpoint);
+  const Call released(timeout);
+  return client.open(path, {version, released.options()});
+}
+
+nb::object get(const Checkpoint& checkpoint, Timeout timeout, const Framework& framework,
+               const std::string& name, DTypeName dtype, std::string_view slice,
+               const std::optional<ShardTuple>& shard, bool read_only, const std::string& version) {
+  return framework.array(call(timeout, [&](const CallOptions& options) {
+    return checkpoint.get(
+        name, {to_dtype(dtype), parse_slice(slice), to_shard(shard), read_only, version, options});
+  }));
+}
+
+nb::list get_many(const Checkpoint& checkpoint, Timeout timeout, const Framework& framework,
+                  const std::vector<std::tuple<std::string, std::optional<std::string>, std::string,
+                                               std::optional<ShardTuple>>>& wanted,
+                  bool read_only) {
+  std::vector<Request> requests;
+  requests.reserve(wanted.size());
+  for (const auto& [name, dtype, slice, shard] : wanted) {
+    requests.push_back({name, to_dtype(dtype), parse_slice(slice), to_shard(shard)});
+  }
+  return framework.list(call(timeout, [&](const CallOptions& options) {
+    return checkpoint.get_many(requests, {read_only, options});
+  }));
+}
+
+nb::dict load(const Checkpoint& checkpoint, Timeout timeout, const Framework& framework,
+              const Filter& filter, bool read_only) {
+  return framework.dict(call(timeout, [&](const CallOptions& options) {
+    return checkpoint.load(filter, {read_only, options});
+  }));
+}
+
+std::uint64_t warm(const Checkpoint& checkpoint, Timeout timeout, const Filter& filter,
+                   const std::optional<nb::callable>& progress) {
+  Call released(timeout);
+  const auto report = [&](std::uint64_t done, std::uint64_t total) {
+    if (progress) released.with_gil([&] { (*progress)(done, total); });
+  };
+  return checkpoint.warm(filter, report, released.options());
+}
+
+void bind_client(nb::module_& module) {
+  module.def("connect", connect);
+  nb::class_<Client>(module, "Client")
+      .def("options", options_of)
+      .def("open", open)
+      .def("checkpoints", ask<&Client::checkpoints, Client>)
+      .def("files",
+           [](const Client& client, Timeout timeout) {
+             return tuples(ask<&Client::files>(client, timeout), [](const LoadedFile& file) {
+               return nb::make_tuple(file.path, file.version, file.format, file.aliases, file.size,
+                                     file.tensors, file.resident_bytes, file.decoded_bytes,
+                                     file.clients);
+             });
+           })
+      .def("stats",
+           [](const Client& client, Timeout timeout) {
+             return tuples(ask<&Client::stats>(client, timeout), [](const Statistic& statistic) {
+               return nb::make_tuple(statistic.name, statistic.value);
+             });
+           })
+      .def("load",
+           [](const Client& client, Timeout timeout, const nb::bytes& path,
+              const std::string& alias) {
+             return ask<&Client::load>(client, timeout, to_path(path), alias);
+           })
+      .def("unload",
+           [](const Client& client, Timeout timeout, const nb::bytes& path) {
+             return ask<&Client::unload>(client, timeout, to_path(path));
+           })
+      .def("evict", [](const Client& client, Timeout timeout, const nb::bytes& path) {
+        return ask<&Client::evict>(client, timeout, to_path(path));
+      });
+}
+
+void bind_checkpoint(nb::module_& module) {
+  const nb::class_<Filter> filter(module, "Filter");
+  module.def("make_filter", make_filter);
+  nb::class_<Checkpoint>(module, "Checkpoint")
+      .def("path", &Checkpoint::path)
+      .def("version", &Checkpoint::version)
+      .def("format", &Checkpoint::format)
+      .def("names", ask<&Checkpoint::names, Checkpoint>)
+      .def("metadata", ask<&Checkpoint::metadata, Checkpoint>)
+      .def("contains", ask<&Checkpoint::contains, Checkpoint, std::string>)
+      .def("verify", ask<&Checkpoint::verify, Checkpoint>)
+      .def("info",
+           [](const Checkpoint& checkpoint, Timeout timeout, const std::string& name) {
+             return describe(ask<&Checkpoint::info>(checkpoint, timeout, name));
+           })
+      .def("tensors",
+           [](const Checkpoint& checkpoint, Timeout timeout) {
+             return tuples(ask<&Checkpoint::tensors>(checkpoint, timeout), describe);
+           })
+      .def("skipped",
+           [](const Checkpoint& checkpoint, Timeout timeout) {
+             return tuples(
+                 ask<&Checkpoint::skipped>(checkpoint, timeout),
+                 [](const Skipped& entry) { return nb::make_tuple(entry.name, entry.reason); });
+           })
+      .def("get", get)
+      .def("get_many", get_many)
+      .def("load", load)
+      .def("warm", warm);
+}
+
+bool is_weight(std::string_view dtype) {
+  const DTypeKind kind = info(parse_dtype(dtype)).kind;
+  return kind == DTypeKind::floating || kind == DTypeKind::quantised;
+}
+
+}  // namespace
+}  // namespace tensord::python
+
+NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
+  using namespace tensord::python;
+  // Arrays that are still alive at exit are no leak.
+  nanobind::set_leak_warnings(false);
+  translate_errors();
+  module.attr("VERSION") = TENSORD_VERSION;
+  module.def("is_weight", is_weight);
+  Framework::bind(module);
+  bind_checkpoint(module);
+  bind_client(module);
+}

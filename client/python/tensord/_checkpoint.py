@@ -1,0 +1,196 @@
+"""One version of a checkpoint, and its tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from . import _native
+from ._frameworks import Array, DTypeLike, dtype_name, framework_named
+from ._request import Globs, Index, Request, Shard, ShardRules, index_text, make_filter
+
+if TYPE_CHECKING:
+    from ._client import Client
+
+
+class TensorInfo(NamedTuple):
+    """A tensor as it is stored."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    alias_of: str | None
+    """The earlier tensor that this one is tied to."""
+
+
+class Checkpoint:
+    """One version of a checkpoint, from `Client.open`.
+
+    It goes on serving that version if the files are replaced or deleted, and raises ChangedError if
+    one is written to. It is thread-safe. Unpickled, it is the same version, opened again.
+
+    An array outlives its checkpoint, its client and the daemon. A write to it is seen by no other
+    array and by no other process.
+    """
+
+    def __init__(self, client: Client, native: _native.Checkpoint) -> None:
+        self.client = client
+        self._native = native
+
+    @property
+    def path(self) -> str:
+        """What the daemon calls it."""
+        return self._native.path()
+
+    @property
+    def version(self) -> str:
+        """For `Client.open` in other workers, so that all get the same weights."""
+        return self._native.version()
+
+    @property
+    def format(self) -> str:
+        """Such as "safetensors"."""
+        return self._native.format()
+
+    def keys(self, *, timeout: float | None = None) -> list[str]:
+        """The names of the tensors, in the checkpoint's own order."""
+        return self._native.names(self.client._limit(timeout))
+
+    def tensors(self, *, timeout: float | None = None) -> list[TensorInfo]:
+        """Each tensor's name, dtype and shape, in the order of `keys`."""
+        return list(map(TensorInfo._make, self._native.tensors(self.client._limit(timeout))))
+
+    def info(self, name: str, *, timeout: float | None = None) -> TensorInfo:
+        """One tensor's dtype and shape."""
+        return TensorInfo(*self._native.info(self.client._limit(timeout), name))
+
+    def contains(self, name: str, *, timeout: float | None = None) -> bool:
+        """The same as `name in checkpoint`."""
+        return self._native.contains(self.client._limit(timeout), name)
+
+    def skipped(self, *, timeout: float | None = None) -> dict[str, str]:
+        """The entries that cannot be served, each with the reason."""
+        return dict(self._native.skipped(self.client._limit(timeout)))
+
+    def metadata(self, *, timeout: float | None = None) -> dict[str, str]:
+        """What the checkpoint holds besides tensors."""
+        return self._native.metadata(self.client._limit(timeout))
+
+    def get(
+        self,
+        name: str,
+        index: Index | None = None,
+        *,
+        dtype: DTypeLike = None,
+        shard: Shard | None = None,
+        framework: str = "numpy",
+        read_only: bool = False,
+        version: str | None = None,
+        timeout: float | None = None,
+    ) -> Array:
+        """One tensor, or a part of it, as an array that points into shared memory.
+
+        Args:
+            index: Integers, ranges with positive steps and `...`, such as `np.s_[0:4, ::2]`.
+            dtype: f32, f16 or bf16, to which any real dtype is cast. By default the stored one; a
+                packed one that the framework lacks, such as q4_k, comes as its bytes.
+            shard: One rank's part, instead of an index.
+            framework: "numpy" or "torch".
+            read_only: Map the memory read-only instead of copy-on-write, so that it stays shared
+                when it is locked or pinned. NumPy then refuses writes. PyTorch has no read-only
+                tensors, so there a write kills the process with SIGSEGV.
+            version: Another version than the one that was opened.
+            timeout: In seconds. By default, the client's.
+        """
+        return self._native.get(
+            self.client._limit(timeout),
+            framework_named(framework),
+            name,
+            dtype_name(dtype),
+            index_text(index),
+            shard,
+            read_only,
+            version or "",
+        )
+
+    def get_many(
+        self,
+        requests: Iterable[Request | str],
+        *,
+        framework: str = "numpy",
+        read_only: bool = False,
+        timeout: float | None = None,
+    ) -> list[Array]:
+        """What `get` gives for each request or name, in order, in one round trip."""
+        whole = (Request(each) if isinstance(each, str) else each for each in requests)
+        wanted = [(r.name, dtype_name(r.dtype), index_text(r.index), r.shard) for r in whole]
+        return self._native.get_many(
+            self.client._limit(timeout), framework_named(framework), wanted, read_only
+        )
+
+    def load(
+        self,
+        *,
+        dtype: DTypeLike = None,
+        include: Globs = (),
+        exclude: Globs = (),
+        shards: ShardRules = (),
+        cast_integers: bool = False,
+        drop_onnx_helpers: bool = False,
+        framework: str = "numpy",
+        read_only: bool = False,
+        timeout: float | None = None,
+    ) -> dict[str, Array]:
+        """Many tensors by name, in one round trip. The last three arguments are those of `get`.
+
+        Args:
+            dtype: f32, f16 or bf16, to which floating and quantised tensors are cast.
+            include: Globs, of which a name must match one if there are any. `*` matches dots too.
+            exclude: Globs, of which a name must match none.
+            shards: From glob to Shard. The first that matches applies; other tensors come whole.
+            cast_integers: Cast integers and bools too.
+            drop_onnx_helpers: Leave out names that start with "/" or contain "Constant" or
+                "Unsqueeze".
+        """
+        wanted = make_filter(dtype, include, exclude, shards, cast_integers, drop_onnx_helpers)
+        return self._native.load(
+            self.client._limit(timeout), framework_named(framework), wanted, read_only
+        )
+
+    def warm(
+        self,
+        *,
+        dtype: DTypeLike = None,
+        include: Globs = (),
+        exclude: Globs = (),
+        shards: ShardRules = (),
+        cast_integers: bool = False,
+        drop_onnx_helpers: bool = False,
+        progress: Callable[[int, int], object] | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        """Has the daemon build what `load` would, for later workers. Returns its size in bytes.
+
+        `progress` is called now and then with the bytes done and the total.
+        """
+        wanted = make_filter(dtype, include, exclude, shards, cast_integers, drop_onnx_helpers)
+        return self._native.warm(self.client._limit(timeout), wanted, progress)
+
+    def verify(self, *, timeout: float | None = None) -> None:
+        """Raises BadCheckpointError if the data fails a checksum that its format has."""
+        self._native.verify(self.client._limit(timeout))
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self.contains(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __len__(self) -> int:
+        return len(self.keys())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self.client).open, (self.client, self.path, self.version)
+
+    def __repr__(self) -> str:
+        return f"<tensord.Checkpoint {self.path!r}, version {self.version}>"

@@ -1,0 +1,120 @@
+"""The way to a daemon."""
+
+import os
+from typing import Any, NamedTuple, TypeAlias
+
+from . import _native
+from ._checkpoint import Checkpoint
+
+Path: TypeAlias = str | os.PathLike[str]
+
+
+class LoadedFile(NamedTuple):
+    """A checkpoint that the daemon has open."""
+
+    path: str
+    version: str
+    format: str
+    aliases: list[str]
+    size: int
+    tensors: int
+    resident_bytes: int
+    """In the page cache."""
+    decoded_bytes: int
+    """In shared memory."""
+    clients: int
+
+
+class Client:
+    """The way to a daemon, from `connect`. It is thread-safe, and reconnects by itself.
+
+    Unpickled, it connects again with the same options. It goes on working in a forked child, except
+    over gRPC: once a process has used gRPC, gRPC calls in its children raise UnsupportedError.
+    """
+
+    def __init__(self, timeout: float | None, *options: Any) -> None:
+        self.timeout = timeout
+        """The limit in seconds on each call that is given none, its checkpoints' calls too."""
+        self._native = _native.connect(timeout, *options)
+
+    @property
+    def endpoint(self) -> str | None:
+        """As given or as in the environment. None stands for the default sockets."""
+        return os.fsdecode(self._native.options()[0]) or None
+
+    def open(
+        self, checkpoint: Path, version: str | None = None, *, timeout: float | None = None
+    ) -> Checkpoint:
+        """Reads a checkpoint's index.
+
+        Args:
+            checkpoint: A file, a shard index or a model folder, absolute or relative to one of the
+                daemon's roots; or an alias.
+            version: A `Checkpoint.version` of this or another worker. By default, the current one.
+        """
+        path = os.fsencode(checkpoint)
+        return Checkpoint(self, self._native.open(self._limit(timeout), path, version or ""))
+
+    def checkpoints(self, *, timeout: float | None = None) -> list[str]:
+        """The checkpoints under the roots, which are not opened, and the aliases."""
+        return self._native.checkpoints(self._limit(timeout))
+
+    def files(self, *, timeout: float | None = None) -> list[LoadedFile]:
+        """The checkpoints that the daemon has open."""
+        return list(map(LoadedFile._make, self._native.files(self._limit(timeout))))
+
+    def stats(self, *, timeout: float | None = None) -> dict[str, int]:
+        """The daemon's counters and gauges, as in `tensorctl stats`."""
+        return dict(self._native.stats(self._limit(timeout)))
+
+    def load(
+        self, checkpoint: Path, alias: str | None = None, *, timeout: float | None = None
+    ) -> Checkpoint:
+        """Keeps a checkpoint open while nobody uses it, perhaps under another name. For admins."""
+        path = os.fsencode(checkpoint)
+        return Checkpoint(self, self._native.load(self._limit(timeout), path, alias or ""))
+
+    def unload(self, checkpoint: Path, *, timeout: float | None = None) -> int:
+        """Undoes `load`, and evicts the checkpoint. Returns the bytes freed. For admins."""
+        return self._native.unload(self._limit(timeout), os.fsencode(checkpoint))
+
+    def evict(self, checkpoint: Path | None = None, *, timeout: float | None = None) -> int:
+        """Frees what no worker holds, of one checkpoint or all. Returns the bytes. For admins."""
+        return self._native.evict(self._limit(timeout), os.fsencode(checkpoint or ""))
+
+    def _limit(self, timeout: float | None) -> float | None:
+        return self.timeout if timeout is None else timeout
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Client, (self.timeout, *self._native.options())
+
+    def __repr__(self) -> str:
+        return f"<tensord.Client of {self.endpoint or 'the default socket'}>"
+
+
+def connect(
+    endpoint: str | None = None,
+    *,
+    wait: float = 0,
+    timeout: float | None = None,
+    token_file: Path | None = None,
+    tls_ca: Path | None = None,
+    tls_cert: Path | None = None,
+    tls_key: Path | None = None,
+) -> Client:
+    """Connects to a daemon, or raises UnavailableError, which names what was tried.
+
+    Args:
+        endpoint: "unix:FILE", "grpc://HOST:PORT", "grpcs://HOST:PORT", or "embedded:" for a store
+            inside this process. By default $TENSORD_ENDPOINT, else this user's own daemon, else
+            the system's.
+        wait: For how many seconds to keep trying while no daemon answers, now and after a restart.
+        timeout: The limit in seconds on this call, and on each later one that is given none.
+        token_file: The token to bring. By default $TENSORD_TOKEN_FILE.
+        tls_ca: Who signed the daemon's certificate. By default $TENSORD_TLS_CA, else the system's
+            authorities.
+        tls_cert: A certificate to show. By default $TENSORD_TLS_CERT.
+        tls_key: Its private key. By default $TENSORD_TLS_KEY.
+    """
+    files = (os.fsencode(file or "") for file in (token_file, tls_ca, tls_cert, tls_key))
+    return Client(timeout, os.fsencode(endpoint or ""), wait, *files)

@@ -1,0 +1,148 @@
+"""The interface of safetensors' `safe_open`, over any checkpoint."""
+
+from typing import Any, Self, TypeAlias
+
+from . import _native
+from ._checkpoint import Checkpoint
+from ._client import Client, Path
+from ._errors import InvalidArgumentError
+from ._frameworks import TORCH_NAMES, Array, DTypeLike, dtype_name, framework_named
+from ._paths import open_path
+from ._request import Index
+
+Device: TypeAlias = Any
+"""Whatever torch.device takes."""
+
+
+class _Delivery:
+    """The framework, the device and the dtype that tensors are wanted in."""
+
+    def __init__(self, framework: str, device: Device, dtype: DTypeLike) -> None:
+        framework_named(framework)
+        self.framework = framework
+        self.dtype = dtype_name(dtype)
+        self.device = None if device is None or device == "cpu" else self._other_device(device)
+
+    def _other_device(self, wanted: Device) -> Device:
+        if self.framework not in TORCH_NAMES:
+            raise InvalidArgumentError(f'NumPy has only the device "cpu", not {wanted!r}')
+        import torch
+
+        try:
+            device = torch.device(wanted)
+        except (RuntimeError, TypeError) as error:
+            raise InvalidArgumentError(f"{wanted!r} is no device here: {error}") from None
+        return None if device.type == "cpu" else device
+
+    def cast_for(self, checkpoint: Checkpoint, name: str) -> str | None:
+        """As in a batch, integers and bools are left alone."""
+        is_cast = self.dtype is not None and _native.is_weight(checkpoint.info(name).dtype)
+        return self.dtype if is_cast else None
+
+    def get(self, checkpoint: Checkpoint, name: str, index: Index | None = None) -> Array:
+        dtype = self.cast_for(checkpoint, name)
+        array = checkpoint.get(name, index, dtype=dtype, framework=self.framework)
+        return array if self.device is None else array.to(self.device)
+
+    def load(self, checkpoint: Checkpoint) -> dict[str, Array]:
+        if self.device is None:
+            return checkpoint.load(dtype=self.dtype, framework=self.framework)
+        # Each is let go once it is on the device, so the daemon need never hold the whole model.
+        return {name: self.get(checkpoint, name) for name in checkpoint}
+
+
+class TensorSlice:
+    """A tensor that has not been read yet. Indexing it reads that part alone."""
+
+    def __init__(self, checkpoint: Checkpoint, name: str, delivery: _Delivery) -> None:
+        self._checkpoint = checkpoint
+        self._info = checkpoint.info(name)
+        self._delivery = delivery
+
+    def get_shape(self) -> list[int]:
+        """The shape of the whole tensor."""
+        return list(self._info.shape)
+
+    def get_dtype(self) -> str:
+        """The dtype that indexing gives, as safetensors spells it: "F32", "BF16" and so on."""
+        cast = self._delivery.cast_for(self._checkpoint, self._info.name)
+        return (cast or self._info.dtype).upper()
+
+    def __getitem__(self, index: Any) -> Array:
+        name = self._info.name
+        items = index if isinstance(index, tuple) else (index,)
+        try:
+            return self._delivery.get(self._checkpoint, name, items)
+        except InvalidArgumentError:
+            # What is more than basic indexing is left to the framework, as safetensors leaves it.
+            # But a packed dtype's array is indexed by bytes, which would give other elements.
+            whole = self._delivery.get(self._checkpoint, name)
+            if tuple(whole.shape) != self._info.shape:
+                raise
+            return whole[index]
+
+
+class safe_open:
+    """Opens a checkpoint of any format, as `safetensors.safe_open` opens one of its own.
+
+    Args:
+        filename: A path as this process sees it. If there is no such file here, it goes to the
+            daemon as it is, and may be relative to a root or an alias.
+        framework: "pt" or "numpy".
+        device: Tensors on the CPU point into shared memory. For any other device they are copied
+            one at a time, so the model may be larger than the daemon's budget.
+        backend: Has no effect: it is the daemon that reads the file.
+        dtype: f32, f16 or bf16, to which floating and quantised tensors are cast.
+        client: By default, `tensord.connect()`.
+    """
+
+    def __init__(
+        self,
+        filename: Path,
+        framework: str,
+        device: Device = "cpu",
+        *,
+        backend: str = "mmap",
+        dtype: DTypeLike = None,
+        client: Client | None = None,
+    ) -> None:
+        self._delivery = _Delivery(framework, device, dtype)
+        self._opened: Checkpoint | None = open_path(filename, client)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._opened = None
+
+    @property
+    def _checkpoint(self) -> Checkpoint:
+        if self._opened is None:
+            raise InvalidArgumentError("the file is closed. Use it inside its `with` block.")
+        return self._opened
+
+    def keys(self) -> list[str]:
+        """The names of the tensors, sorted."""
+        names = self._checkpoint.keys()
+        names.sort()
+        return names
+
+    def offset_keys(self) -> list[str]:
+        """The names of the tensors, in the checkpoint's own order."""
+        return self._checkpoint.keys()
+
+    def metadata(self) -> dict[str, str] | None:
+        """What the checkpoint holds besides tensors, or None."""
+        return self._checkpoint.metadata() or None
+
+    def get_tensor(self, name: str) -> Array:
+        """One whole tensor."""
+        return self._delivery.get(self._checkpoint, name)
+
+    def get_tensors(self) -> dict[str, Array]:
+        """Every tensor, by name."""
+        return self._delivery.load(self._checkpoint)
+
+    def get_slice(self, name: str) -> TensorSlice:
+        """A tensor to be indexed, which stays usable after the file is closed."""
+        return TensorSlice(self._checkpoint, name, self._delivery)
