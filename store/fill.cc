@@ -99,7 +99,7 @@ void dequantise(const Entry& entry, const Box& box, const std::byte* in, DType t
       element_count(affine.axis ? Box(box.begin() + *affine.axis + 1, box.end()) : box);
   for (std::int64_t row = 0; row * inner < std::ssize(values); ++row) {
     const std::int64_t channel = channels.start + row % channels.count * channels.step;
-    const auto zero = static_cast<double>(affine.zero_points[channel]);
+    const double zero = affine.zero_points[channel];
     for (std::int64_t i = row * inner; i < (row + 1) * inner; ++i) {
       const auto stored = static_cast<double>(quantised_value(entry.dtype, in, i));
       values[i] = static_cast<float>(stored - zero) * affine.scales[channel];

@@ -41,7 +41,9 @@ Contents read_members(const Zip& zip) {
     return as_keras(read_hdf5_member(*weights), zip);
   }
   if (const ZipMember* weights = find_near_top(zip, "model.weights.npz")) {
-    return as_keras(read_npz(Zip(weights->open())), zip);
+    Contents layers = read_npz(Zip(weights->open()));
+    for (Entry& entry : layers.entries) std::ranges::replace(entry.name, '/', '.');
+    return as_keras(std::move(layers), zip);
   }
   const auto is_array = [](const ZipMember& member) { return member.name.ends_with(".npy"); };
   if (zip.members().empty() || std::ranges::any_of(zip.members(), is_array)) return read_npz(zip);

@@ -47,7 +47,7 @@ class Unpacker {
 struct Affine {
   /// One of each for the whole tensor, or one for each index of `axis`.
   std::vector<double> scales;
-  std::vector<std::int64_t> zero_points;
+  std::vector<double> zero_points;
   std::optional<std::size_t> axis;
 };
 

@@ -130,7 +130,7 @@ class Arrays {
     Header header(file.text(cursor.position(), length));
     const std::uint64_t start = cursor.position() + length;
 
-    if (header.descriptor == "|O") {
+    if (header.descriptor->starts_with("|O")) {
       // Such as a dict of arrays, which is how Keras writes a layer.
       const pickle::Pickle objects(file.part(start, file.size() - start), budget_);
       return pickle::list_tensors(objects, objects.root(), name, {}, budget_, contents);

@@ -13,4 +13,6 @@ tensord_test(format
 target_link_libraries(format_test PRIVATE hwy::hwy ZLIB::ZLIB)
 set_source_files_properties(fixtures.cc PROPERTIES
   COMPILE_DEFINITIONS TENSORD_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
-add_dependencies(format_test tensord-hdf5)
+if(TENSORD_SANITIZE)
+  target_compile_definitions(format_test PRIVATE TENSORD_SANITISED)
+endif()

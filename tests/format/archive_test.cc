@@ -77,6 +77,23 @@ TEST_CASE("an archive that claims too many members is refused on its word") {
   CHECK_FAILS(open_bytes(archive), limit, "zip members");
 }
 
+TEST_CASE("a directory is counted, in case its 16-bit count has overflowed") {
+  const auto archive_of = [](std::size_t members) {
+    const std::string directory = repeat("PK\1\2" + std::string(42, '\0'), members);
+    return "PK\3\4" + directory + "PK\5\6" + std::string(8, '\0') +
+           bytes_of<std::uint32_t>(directory.size()) + bytes_of<std::uint32_t>(4) +
+           std::string(2, 0);
+  };
+  CHECK_FAILS(open_bytes(archive_of(250'001)), limit, "zip members");
+  CHECK_FAILS(open_bytes(archive_of(600'000)), limit, "bytes of zip directory");
+}
+
+TEST_CASE("Keras's NumPy weights are an archive within the archive") {
+  const std::string layers = zip_of("layers/dense.npy", fixture("version1.npy"), true);
+  CHECK(open_bytes(zip_of("model.weights.npz", layers, true)).get({"layers.dense"}) ==
+        open_fixture("version1.npy").get({"tensor"}));
+}
+
 TEST_CASE("an archive of something else says what it holds") {
   CHECK_FAILS(open_bytes(zip_of("notes.txt", "text", false)), bad_checkpoint, "notes.txt");
 }

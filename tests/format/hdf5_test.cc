@@ -1,4 +1,5 @@
 // The helper process: how it starts, fails and ends.
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -102,6 +103,20 @@ TEST_CASE("many open files share one helper, which ends when idle") {
     std::this_thread::sleep_for(shelf::kLife / 20.0);
   CHECK(children().empty());
   CHECK(files.front().get({"chunked"}) == files.back().get({"gzip"}));
+}
+
+TEST_CASE("a helper has a cap on memory, and no descriptor but its socket and its file") {
+  end_idle_helpers();
+  const Fd inheritable(dup(STDIN_FILENO), "dup");
+  open_fixture("earliest.h5").get({"gzip"});
+  const pid_t helper = children().at(0);
+  const fs::directory_iterator descriptors("/proc/" + std::to_string(helper) + "/fd");
+  CHECK(std::distance(begin(descriptors), end(descriptors)) == 4);  // With its two outputs.
+#ifndef TENSORD_SANITISED
+  rlimit memory{};
+  REQUIRE(prlimit(helper, RLIMIT_DATA, nullptr, &memory) == 0);
+  CHECK(memory.rlim_cur < 200 << 20);
+#endif
 }
 
 TEST_CASE("a helper that is killed while idle is replaced") {

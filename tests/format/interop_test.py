@@ -111,7 +111,9 @@ def test_model_as_gguf(daemon, weights):
     writer.write_tensors_to_file()
     writer.close()
     tensors = gguf.GGUFReader(path).tensors
-    daemon.assert_serves(path.name, {t.name: gguf.dequantize(t.data, t.tensor_type) for t in tensors})
+    daemon.assert_serves(
+        path.name, {t.name: gguf.dequantize(t.data, t.tensor_type) for t in tensors}
+    )
 
 
 def test_zip_over_4_gb(daemon):

@@ -182,6 +182,9 @@ def torch_quantised() -> None:
         "tensor": torch.quantize_per_tensor(values, 0.03, 100, torch.quint8),
         "wide": torch.quantize_per_tensor(values, 1e-8, -3, torch.qint32),
         "channels": torch.quantize_per_channel(values, scales, torch.arange(40), 1, torch.qint8),
+        "fractions": torch.quantize_per_channel(
+            values, scales[:6].float(), torch.rand(6) * 99, 0, torch.quint8
+        ),
     }
     nibbles = torch.quantize_per_tensor(values, 0.1, 0, torch.quint4x2)
     torch.save({**tensors, "nibbles": nibbles}, "quantised.pt")

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <utility>
 
 #include "store/format/numpy_dtype.h"
@@ -125,26 +124,19 @@ class Builder {
     Entry entry = view(call.arguments, parse_storage(call.arguments[0]).dtype());
     const Value parameters = call.arguments[4];
     Affine affine;
-    std::vector<double> zero_points;
     if (parameters[0].name() == "per_tensor_affine") {
       // PyTorch narrows this scale before it multiplies, but not those of channels.
       affine.scales = {static_cast<float>(parameters[1].real())};
-      zero_points = {parameters[2].real()};
+      affine.zero_points = {parameters[2].real()};
     } else if (parameters[0].name().starts_with("per_channel_affine")) {
       affine.axis = parameters[3].integer();
       if (*affine.axis >= entry.shape.size()) {
         fail(ErrorCode::bad_checkpoint, "it is quantised along an axis that it does not have");
       }
       affine.scales = channels(parameters[1], entry.shape[*affine.axis]);
-      zero_points = channels(parameters[2], entry.shape[*affine.axis]);
+      affine.zero_points = channels(parameters[2], entry.shape[*affine.axis]);
     } else {
       fail(ErrorCode::unsupported, "its quantisation, {}, is unknown", quote(parameters[0].name()));
-    }
-    for (const double zero : zero_points) {
-      if (std::trunc(zero) != zero || std::abs(zero) > 0x1p53) {
-        fail(ErrorCode::unsupported, "its zero points are not whole numbers");
-      }
-      affine.zero_points.push_back(static_cast<std::int64_t>(zero));
     }
     if (is_quantised(entry.dtype)) entry.affine = std::make_shared<Affine>(std::move(affine));
     return entry;

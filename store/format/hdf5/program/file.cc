@@ -83,6 +83,9 @@ void fail_library() {
     return 0;
   };
   H5Ewalk2(H5E_DEFAULT, H5E_WALK_UPWARD, keep_first, &cause);
+  if (cause.starts_with("bad version number")) {
+    cause += ". If it was written with libver='latest', write it without, or use a newer libhdf5";
+  }
   fail(ErrorCode::bad_checkpoint, "libhdf5 {}.{} cannot read it: {}", H5_VERS_MAJOR, H5_VERS_MINOR,
        cause.empty() ? "it gives no cause" : cause);
 }

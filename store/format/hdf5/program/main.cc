@@ -23,8 +23,6 @@
 namespace tensord::hdf5 {
 namespace {
 
-/// A sanitiser reserves terabytes, which would count against any limit.
-constexpr bool kIsSanitised = TENSORD_SANITISED;
 constexpr std::uint64_t kBaseMemoryBytes = 192 << 20;
 constexpr std::uint64_t kBaseSeconds = 3;
 /// Slower than any filter.
@@ -35,7 +33,9 @@ void limit_memory(std::uint64_t bytes) {
   rlimit limit{};
   getrlimit(RLIMIT_DATA, &limit);
   limit.rlim_cur = std::min<rlim_t>(kBaseMemoryBytes + bytes, limit.rlim_max);
-  if (!kIsSanitised) setrlimit(RLIMIT_DATA, &limit);
+#ifndef TENSORD_SANITISED  // A sanitiser reserves terabytes, which would count.
+  setrlimit(RLIMIT_DATA, &limit);
+#endif
 }
 
 /// Allows, from now, the processor time to decode `bytes`. Past that, SIGPROF ends the process.
