@@ -16,5 +16,15 @@ function(tensord_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endfunction()
 
+# Real daemons, child processes and sample checkpoints, for tests and benchmarks alike.
+add_library(harness STATIC support/daemon.cc support/naive.cc support/process.cc support/sample.cc)
+target_link_libraries(harness PUBLIC tensord_client)
+set_source_files_properties(support/daemon.cc PROPERTIES
+  COMPILE_DEFINITIONS TENSORD_BIN="${PROJECT_BINARY_DIR}/bin")
+set_source_files_properties(support/sample.cc PROPERTIES COMPILE_OPTIONS -O2)
+add_dependencies(harness tensord tensorctl tensord-hdf5)
+
+add_subdirectory(bench)
+add_subdirectory(daemon)
 add_subdirectory(format)
 add_subdirectory(fuzz)

@@ -1,0 +1,19 @@
+pkg_check_modules(fuse REQUIRED IMPORTED_TARGET fuse3)
+
+add_executable(faulty_fs ../support/faulty_fs.cc)
+target_link_libraries(faulty_fs PRIVATE PkgConfig::fuse)
+set_target_properties(faulty_fs PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+
+tensord_test(daemon
+  access_test.cc
+  builder_test.cc
+  change_test.cc
+  cli_test.cc
+  conformance_test.cc
+  memory_test.cc
+  operation_test.cc
+  process_test.cc)
+target_link_libraries(daemon_test PRIVATE harness nlohmann_json::nlohmann_json)
+set_source_files_properties(change_test.cc PROPERTIES
+  COMPILE_DEFINITIONS FAULTY_FS="${PROJECT_BINARY_DIR}/tests/faulty_fs")
+add_dependencies(daemon_test faulty_fs)

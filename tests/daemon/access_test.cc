@@ -1,0 +1,204 @@
+// Only files under the roots, and only to allowed callers.
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <thread>
+
+#include "tests/daemon/raw_client.h"
+#include "tests/daemon/served.h"
+
+namespace tensord::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// What the error says, or "" if there is none.
+std::string outcome(const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const Error& error) {
+    return std::string(to_string(error.code())) + ": " + error.what();
+  }
+  return "";
+}
+
+/// Writes NAME.pem and NAME.key: a certificate for loopback that is its own authority.
+void make_certificate(const std::string& name) {
+  REQUIRE(run({"openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes",
+               "-subj", "/CN=" + fs::path(name).filename().native(), "-addext", "subjectAltName=IP:127.0.0.1",
+               "-keyout", name + ".key", "-out", name + ".pem"})
+              .code == 0);
+}
+
+}  // namespace
+
+TEST_CASE("the socket admits its user, and a named group" * doctest::skip(geteuid() != 0)) {
+  constexpr gid_t kGroup = 54'000;
+  const Served open_to_group(vectors(1, 8), {"--group", std::to_string(kGroup)});
+  const Served closed;
+  const auto code_for = [](const Served& served, gid_t group, const std::vector<gid_t>& others, const Words& words) {
+    Words command{program("tensorctl"), "--endpoint", served.daemon.local()};
+    command.insert(command.end(), words.begin(), words.end());
+    return run(command, [&] { become(54'321, group, others); });
+  };
+  const Words get{"get", "model", "t0"};
+  CHECK(code_for(open_to_group, kGroup, {}, get).code == 0);
+  CHECK(code_for(open_to_group, 1, {2, kGroup}, get).code == 0);
+  CHECK_SAYS(code_for(open_to_group, 1, {2}, get).err, "Permission denied");
+  CHECK_SAYS(code_for(closed, kGroup, {}, get).err, "Permission denied");
+  for (const Words& admin : {Words{"load", "model"}, {"unload", "model"}, {"evict"}, {"clients"}}) {
+    CHECK_SAYS(code_for(open_to_group, kGroup, {}, admin).err, "for administrators");
+  }
+  // The credentials decide, even if the socket's mode is loosened.
+  for (const Served* served : {&open_to_group, &closed}) {
+    fs::permissions(served->daemon.socket(), fs::perms::all);
+    CHECK_SAYS(code_for(*served, 1, {2}, get).err, "uid 54321 is neither");
+  }
+}
+
+TEST_CASE("--listen needs a way to tell who is calling") {
+  const TempDir folder;
+  write_file(folder / "token", "secret");
+  const auto refusal = [&](Words flags) {
+    flags.insert(flags.begin(), {program("tensord"), folder.path(), "--socket", folder / "s", "--listen"});
+    const Output output = run(flags);
+    CHECK(output.code == 2);
+    return output.err;
+  };
+  CHECK_SAYS(refusal({free_address()}), "--insecure");
+  CHECK_SAYS(refusal({free_address(), "--admin-token-file", folder / "token"}), "--insecure");
+  CHECK_SAYS(refusal({"0.0.0.0:1", "--token-file", folder / "token"}), "only under TLS");
+  CHECK_FAILS(Client::connect({.endpoint = "grpc://0.0.0.0:1", .token_file = folder / "token"}),
+              invalid_argument, "only under TLS");
+}
+
+TEST_CASE("a token admits a caller, the admin token an administrator, and neither is logged") {
+  const TempDir keys;
+  write_file(keys / "token", "s3cret-reader\n");
+  write_file(keys / "notepad", "\xef\xbb\xbfs3cret-reader \r\n");
+  write_file(keys / "admin", "s3cret-admin");
+  write_file(keys / "wrong", "s3cret-readex");
+  write_file(keys / "blank", "\n");
+  const Served served(vectors(1, 8),
+                      {"--token-file", keys / "token", "--admin-token-file", keys / "admin", "--log-level", "debug"},
+                      {.grpc = true});
+  const auto with = [&](const char* file) {
+    return Client::connect({.endpoint = served.daemon.remote(), .token_file = keys / file});
+  };
+  CHECK_FAILS(Client::connect(served.daemon.remote()), unauthenticated, "token");
+  CHECK_FAILS(with("wrong"), unauthenticated, "token");
+  CHECK_FAILS(with("blank"), invalid_argument, "is empty");
+  CHECK(is_sample(with("notepad").open("model").get("t0")));
+  CHECK_FAILS(with("token").evict(), permission_denied, "administrators");
+  CHECK(!with("admin").clients().empty());
+  CHECK_SAYS(served.daemon.log(), "token is missing or wrong");
+  CHECK(served.daemon.log().find("s3cret") == std::string::npos);
+}
+
+TEST_CASE("--insecure lets anyone read, and nobody administer") {
+  const Served served(vectors(1, 8), {}, {.grpc = true});
+  CHECK_FAILS(Client::connect(served.daemon.remote()).unload("model"), permission_denied, "administrators");
+}
+
+TEST_CASE("client certificates admit callers under TLS") {
+  const TempDir keys;
+  for (const char* name : {"server", "client", "stranger"}) make_certificate(keys / name);
+  const Served served(vectors(1, 8),
+                      {"--tls-cert", keys / "server.pem", "--tls-key", keys / "server.key", "--tls-client-ca", keys / "client.pem"},
+                      {.grpc = true});
+  const auto with = [&](const std::string& authority, const std::string& identity) {
+    return Client::connect({.endpoint = "grpcs://" + served.daemon.address(),
+                            .tls_ca = keys / (authority + ".pem"),
+                            .tls_cert = identity.empty() ? "" : keys / (identity + ".pem"),
+                            .tls_key = identity.empty() ? "" : keys / (identity + ".key")});
+  };
+  CHECK(is_sample(with("server", "client").open("model").get("t0")));
+  CHECK_FAILS(with("server", "stranger"), unavailable, "grpcs://");
+  CHECK_FAILS(with("server", ""), unavailable, "grpcs://");
+  CHECK_FAILS(with("stranger", "client"), unavailable, "grpcs://");
+  CHECK_FAILS(Client::connect(served.daemon.remote()), unavailable, "grpc://");
+}
+
+TEST_CASE("no path leaves the roots, or tells what is outside them") {
+  const Served served;
+  const TempDir outside;
+  write_sample(outside / "secret", served.tensors);
+  const std::string up = "../" + outside.path().filename().native() + "/";
+  fs::create_symlink(outside.path(), served.root / "door");
+  for (const std::string& way : Words{outside / "", up, "door/", "a/../" + up, served.root / up}) {
+    std::string present = outcome([&] { served.open(way + "secret"); });
+    const std::string absent = outcome([&] { served.open(way + "absent"); });
+    CHECK_SAYS(present, "roots");
+    for (std::size_t at = 0; (at = present.find("secret")) != std::string::npos;) present.replace(at, 6, "absent");
+    CHECK(present == absent);
+  }
+  CHECK_SAYS(served.daemon.log(), "add the root \"" + outside.path().native() + '"');
+
+  for (const std::string& shard : Words{outside / "secret", up + "secret", "door/secret"}) {
+    write_file(served.root / "index.json", R"({"weight_map": {"t0": ")" + shard + "\"}}");
+    CHECK_FAILS(served.open("index.json"), bad_checkpoint, "outside the daemon's roots");
+  }
+  fs::create_symlink(served.path, served.root / "inside");
+  CHECK(is_sample(served.open("inside").get("t0")));
+  CHECK_FAILS(served.open(std::string("model\0x", 7)), invalid_argument, "no path");
+}
+
+TEST_CASE("a link that flips between check and open never leads outside") {
+  const Served served;
+  const TempDir outside;
+  write_sample(outside / "secret", served.tensors, 2);
+  const std::jthread flipper([&](const std::stop_token& stop) {
+    for (int i = 0; !stop.stop_requested(); ++i) {
+      fs::create_symlink(i % 2 ? served.path : outside / "secret", served.root / "next");
+      fs::rename(served.root / "next", served.root / "link");
+    }
+  });
+  const Client client = served.daemon.connect();
+  int opened = 0;
+  int leaked = 0;
+  for (int i = 0; i < 100'000 && (i < 1000 || opened < 20); ++i) {
+    opened += outcome([&] { leaked += is_sample(client.open("link").get("t0"), 2); }).empty();
+  }
+  CHECK(opened > 0);
+  CHECK(leaked == 0);
+}
+
+TEST_CASE("a snapshot as a root reaches its own blobs, and a file as a root only itself") {
+  const TempDir hub;
+  const std::string snapshot = hub / "models--a--b/snapshots/1";
+  write_sample(hub / "models--a--b/blobs/own", vectors(1, 8));
+  write_sample(hub / "models--c--d/blobs/other", vectors(1, 8));
+  write_sample(hub / "single", vectors(1, 8));
+  write_sample(hub / "beside", vectors(1, 8));
+  fs::create_directories(snapshot);
+  fs::create_symlink("../../blobs/own", snapshot + "/model.safetensors");
+  fs::create_symlink("../../../models--c--d/blobs/other", snapshot + "/other.safetensors");
+  const Daemon daemon({snapshot, hub / "single"});
+  const Client client = daemon.connect();
+  for (const std::string& name : Words{snapshot, ".", "1", "model.safetensors", "single", hub / "single"}) {
+    CHECK(is_sample(client.open(name).get("t0")));
+  }
+  CHECK_FAILS(client.open("other.safetensors"), checkpoint_not_found, "roots");
+  CHECK_FAILS(client.open(hub / "models--a--b/blobs/own"), permission_denied, "roots");
+  CHECK_FAILS(client.open(hub / "beside"), permission_denied, "roots");
+}
+
+TEST_CASE("a worker cannot write to a segment, resize it or punch a hole in it") {
+  const Served served(vectors(1, 4096));
+  RawClient raw(served.daemon.socket());
+  raw.fetch("model", "t0");
+  const Frame reply = raw.receive();
+  REQUIRE(reply.descriptors.size() == 1);
+  const Fd writable(open(reply.descriptors[0].proc_path().c_str(), O_RDWR | O_CLOEXEC));
+  for (const int segment : {reply.descriptors[0].get(), writable.get()}) {
+    CHECK(pwrite(segment, "x", 1, 0) == -1);
+    CHECK(ftruncate(segment, 0) == -1);
+    CHECK(ftruncate(segment, kMiB) == -1);
+    CHECK(fallocate(segment, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, 4096) == -1);
+    CHECK(mmap(nullptr, 4096, PROT_WRITE, MAP_SHARED, segment, 0) == MAP_FAILED);
+  }
+  CHECK(is_sample(served.open().get("t0")));
+}
+
+}  // namespace tensord::test
