@@ -51,7 +51,8 @@ void demo(std::string path) {
   std::uint64_t own = 0;
   for (const Baton& baton : batons) {
     Process& worker = workers.emplace_back([&] { work(daemon.local(), path, baton); });
-    require(eventually([&] { return baton.is_waiting() || !worker.is_running(); }, std::chrono::hours(1)) &&
+    require(eventually([&] { return baton.is_waiting() || !worker.is_running(); },
+                       std::chrono::hours(1)) &&
                 worker.is_running(),
             "the worker loads the checkpoint");
     const double milliseconds = static_cast<double>(baton.take()) / 1000;

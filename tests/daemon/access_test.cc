@@ -25,9 +25,9 @@ std::string outcome(const std::function<void()>& action) {
 
 /// Writes NAME.pem and NAME.key: a certificate for loopback that is its own authority.
 void make_certificate(const std::string& name) {
-  REQUIRE(run({"openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes",
-               "-subj", "/CN=" + fs::path(name).filename().native(), "-addext", "subjectAltName=IP:127.0.0.1",
-               "-keyout", name + ".key", "-out", name + ".pem"})
+  REQUIRE(run({"openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256",
+               "-nodes", "-subj", "/CN=" + fs::path(name).filename().native(), "-addext",
+               "subjectAltName=IP:127.0.0.1", "-keyout", name + ".key", "-out", name + ".pem"})
               .code == 0);
 }
 
@@ -37,7 +37,8 @@ TEST_CASE("the socket admits its user, and a named group" * doctest::skip(geteui
   constexpr gid_t kGroup = 54'000;
   const Served open_to_group(vectors(1, 8), {"--group", std::to_string(kGroup)});
   const Served closed;
-  const auto code_for = [](const Served& served, gid_t group, const std::vector<gid_t>& others, const Words& words) {
+  const auto code_for = [](const Served& served, gid_t group, const std::vector<gid_t>& others,
+                           const Words& words) {
     Words command{program("tensorctl"), "--endpoint", served.daemon.local()};
     command.insert(command.end(), words.begin(), words.end());
     return run(command, [&] { become(54'321, group, others); });
@@ -61,7 +62,8 @@ TEST_CASE("--listen needs a way to tell who is calling") {
   const TempDir folder;
   write_file(folder / "token", "secret");
   const auto refusal = [&](Words flags) {
-    flags.insert(flags.begin(), {program("tensord"), folder.path(), "--socket", folder / "s", "--listen"});
+    flags.insert(flags.begin(),
+                 {program("tensord"), folder.path(), "--socket", folder / "s", "--listen"});
     const Output output = run(flags);
     CHECK(output.code == 2);
     return output.err;
@@ -81,7 +83,8 @@ TEST_CASE("a token admits a caller, the admin token an administrator, and neithe
   write_file(keys / "wrong", "s3cret-readex");
   write_file(keys / "blank", "\n");
   const Served served(vectors(1, 8),
-                      {"--token-file", keys / "token", "--admin-token-file", keys / "admin", "--log-level", "debug"},
+                      {"--token-file", keys / "token", "--admin-token-file", keys / "admin",
+                       "--log-level", "debug"},
                       {.grpc = true});
   const auto with = [&](const char* file) {
     return Client::connect({.endpoint = served.daemon.remote(), .token_file = keys / file});
@@ -98,14 +101,16 @@ TEST_CASE("a token admits a caller, the admin token an administrator, and neithe
 
 TEST_CASE("--insecure lets anyone read, and nobody administer") {
   const Served served(vectors(1, 8), {}, {.grpc = true});
-  CHECK_FAILS(Client::connect(served.daemon.remote()).unload("model"), permission_denied, "administrators");
+  CHECK_FAILS(Client::connect(served.daemon.remote()).unload("model"), permission_denied,
+              "administrators");
 }
 
 TEST_CASE("client certificates admit callers under TLS") {
   const TempDir keys;
   for (const char* name : {"server", "client", "stranger"}) make_certificate(keys / name);
   const Served served(vectors(1, 8),
-                      {"--tls-cert", keys / "server.pem", "--tls-key", keys / "server.key", "--tls-client-ca", keys / "client.pem"},
+                      {"--tls-cert", keys / "server.pem", "--tls-key", keys / "server.key",
+                       "--tls-client-ca", keys / "client.pem"},
                       {.grpc = true});
   const auto with = [&](const std::string& authority, const std::string& identity) {
     return Client::connect({.endpoint = "grpcs://" + served.daemon.address(),
@@ -130,7 +135,8 @@ TEST_CASE("no path leaves the roots, or tells what is outside them") {
     std::string present = outcome([&] { served.open(way + "secret"); });
     const std::string absent = outcome([&] { served.open(way + "absent"); });
     CHECK_SAYS(present, "roots");
-    for (std::size_t at = 0; (at = present.find("secret")) != std::string::npos;) present.replace(at, 6, "absent");
+    for (std::size_t at = 0; (at = present.find("secret")) != std::string::npos;)
+      present.replace(at, 6, "absent");
     CHECK(present == absent);
   }
   CHECK_SAYS(served.daemon.log(), "add the root \"" + outside.path().native() + '"');
@@ -176,7 +182,8 @@ TEST_CASE("a snapshot as a root reaches its own blobs, and a file as a root only
   fs::create_symlink("../../../models--c--d/blobs/other", snapshot + "/other.safetensors");
   const Daemon daemon({snapshot, hub / "single"});
   const Client client = daemon.connect();
-  for (const std::string& name : Words{snapshot, ".", "1", "model.safetensors", "single", hub / "single"}) {
+  for (const std::string& name :
+       Words{snapshot, ".", "1", "model.safetensors", "single", hub / "single"}) {
     CHECK(is_sample(client.open(name).get("t0")));
   }
   CHECK_FAILS(client.open("other.safetensors"), checkpoint_not_found, "roots");

@@ -28,7 +28,8 @@ TEST_CASE_FIXTURE(Model, "a builder joins prefixes, checks shapes and renames") 
   const Tensor qkv = layer.get("qkv", {16, 4});
   CHECK((qkv.dtype() == DType::f32 && is_sample(qkv)));
   CHECK(vb.with_dtype(DType::bf16).get("norm", {4}).dtype() == DType::bf16);
-  CHECK_FAILS(layer.get("qkv", {4, 16}), invalid_argument, "[16, 4], but the model expects [4, 16]");
+  CHECK_FAILS(layer.get("qkv", {4, 16}), invalid_argument,
+              "[16, 4], but the model expects [4, 16]");
   CHECK_FAILS(vb.get("nrom", {4}), tensor_not_found, "\"norm\"");
   const VarBuilder renamed = vb.renamed([](const std::string& path) { return path.substr(6); });
   CHECK(is_sample((renamed / "model").get("norm", {4})));
@@ -36,11 +37,13 @@ TEST_CASE_FIXTURE(Model, "a builder joins prefixes, checks shapes and renames") 
   const Shard shard{0, 1, 2, 2, {8, 4, 4}};
   const Tensor part = layer.get("qkv", {16, 4}, shard);
   const std::string rows = bytes_of(qkv);
-  CHECK(bytes_of(part) == rows.substr(4 * 16, 4 * 16) + rows.substr(10 * 16, 2 * 16) + rows.substr(14 * 16));
+  CHECK(bytes_of(part) ==
+        rows.substr(4 * 16, 4 * 16) + rows.substr(10 * 16, 2 * 16) + rows.substr(14 * 16));
   CHECK_FAILS(layer.get("qkv", {8, 4}, Shard{0, 1, 2}), invalid_argument, "[16, 4]");
 }
 
-TEST_CASE_FIXTURE(Model, "a builder with no checkpoint gives zeros, and records what was asked for") {
+TEST_CASE_FIXTURE(Model,
+                  "a builder with no checkpoint gives zeros, and records what was asked for") {
   const VarBuilder vb(DType::bf16);
   const Tensor zeros = (vb / "layers" / 3).get("qkv", {16, 4}, Shard{1, 0, 2});
   CHECK(zeros.shape() == Shape{16, 2});
@@ -80,7 +83,8 @@ TEST_CASE_FIXTURE(Model, "each weight map is a fresh one, all f32, over the same
 TEST_CASE_FIXTURE(Model, "a DLPack export holds the memory until its deleter runs") {
   DLManagedTensor* managed = to_dlpack(open().get("layers.3.qkv"));
   const DLTensor& view = managed->dl_tensor;
-  CHECK((view.ndim == 2 && view.shape[0] == 16 && view.dtype.code == kDLBfloat && view.dtype.bits == 16));
+  CHECK((view.ndim == 2 && view.shape[0] == 16 && view.dtype.code == kDLBfloat &&
+         view.dtype.bits == 16));
   CHECK(std::string(static_cast<const char*>(view.data), 128) == sample_bytes(tensors[0]));
   CHECK(daemon.stat("held_bytes") > 0);
   managed->deleter(managed);

@@ -31,10 +31,12 @@ struct Faulty {
   void clear(const char* flag) const { fs::remove(disk / flag); }
 
   /// Starts a load, and returns once the daemon is stuck in the middle of it.
-  std::future<std::vector<Tensor>> start_hung_load(const std::string& endpoint, const CallOptions& call = {}) const {
+  std::future<std::vector<Tensor>> start_hung_load(const std::string& endpoint,
+                                                   const CallOptions& call = {}) const {
     const Checkpoint checkpoint = Client::connect(endpoint).open("slow");
     set("hang");
-    auto load = std::async(std::launch::async, [=] { return checkpoint.load(kAsF32, {.call = call}); });
+    auto load =
+        std::async(std::launch::async, [=] { return checkpoint.load(kAsF32, {.call = call}); });
     require(eventually([&] { return fs::exists(disk / "hanging"); }), "the read hangs");
     return load;
   }
@@ -113,7 +115,8 @@ TEST_CASE("a new hard link is no change") {
 
 TEST_CASE("one shard of several is replaced") {
   const Served served;
-  write_file(served.root / "m/model.safetensors.index.json", R"({"weight_map": {"t0": "a", "t1": "b"}})");
+  write_file(served.root / "m/model.safetensors.index.json",
+             R"({"weight_map": {"t0": "a", "t1": "b"}})");
   write_sample(served.root / "m/a", {served.tensors[0]});
   write_sample(served.root / "m/b", {served.tensors[1]});
   const Checkpoint before = served.open("m");
@@ -147,7 +150,8 @@ TEST_CASE("a FIFO or a device is refused without being opened") {
   CHECK(is_sample(served.open().get("t0")));
 }
 
-TEST_CASE_FIXTURE(Faulty, "a change in the middle of a read fails that read" * doctest::skip(lacks_fuse())) {
+TEST_CASE_FIXTURE(Faulty, "a change in the middle of a read fails that read" *
+                              doctest::skip(lacks_fuse())) {
   auto load = start_hung_load(either_endpoint());
   write_sample(disk / "slow", tensors, 2);
   clear("hang");
@@ -156,7 +160,8 @@ TEST_CASE_FIXTURE(Faulty, "a change in the middle of a read fails that read" * d
   CHECK(are_samples(served.open("slow").load(), 2));
 }
 
-TEST_CASE_FIXTURE(Faulty, "a truncation in the middle of a read fails that read" * doctest::skip(lacks_fuse())) {
+TEST_CASE_FIXTURE(Faulty, "a truncation in the middle of a read fails that read" *
+                              doctest::skip(lacks_fuse())) {
   auto load = start_hung_load(either_endpoint());
   fs::resize_file(disk / "slow", 4096);
   clear("hang");
@@ -177,7 +182,8 @@ TEST_CASE_FIXTURE(Faulty, "a hung mount stalls no other checkpoint" * doctest::s
   std::stop_source source;
   auto load = start_hung_load(either_endpoint(), {.stop = source.get_token()});
   set("freeze");
-  const CallOptions soon{.deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(200)};
+  const CallOptions soon{.deadline =
+                             std::chrono::steady_clock::now() + std::chrono::milliseconds(200)};
   CHECK_FAILS(served.daemon.connect().open("slow", {.call = soon}), deadline_exceeded, "deadline");
   CHECK(are_samples(served.open().load(kAsF32)));
   CHECK(are_samples(Client::connect(served.daemon.remote()).open("model").load()));
@@ -188,7 +194,8 @@ TEST_CASE_FIXTURE(Faulty, "a hung mount stalls no other checkpoint" * doctest::s
   CHECK_FAILS(load.get(), cancelled, "cancelled");
 }
 
-TEST_CASE_FIXTURE(Faulty, "if a decode's caller leaves, one who waits takes over" * doctest::skip(lacks_fuse())) {
+TEST_CASE_FIXTURE(Faulty, "if a decode's caller leaves, one who waits takes over" *
+                              doctest::skip(lacks_fuse())) {
   std::stop_source source;
   auto leaving = start_hung_load(served.daemon.local(), {.stop = source.get_token()});
   auto waiting = std::async(std::launch::async, [&] { return served.open("slow").load(kAsF32); });
@@ -199,7 +206,8 @@ TEST_CASE_FIXTURE(Faulty, "if a decode's caller leaves, one who waits takes over
   CHECK(are_samples(waiting.get()));
 }
 
-TEST_CASE_FIXTURE(Faulty, "a small get does not wait for the batch that has it" * doctest::skip(lacks_fuse())) {
+TEST_CASE_FIXTURE(Faulty, "a small get does not wait for the batch that has it" *
+                              doctest::skip(lacks_fuse())) {
   write_file(served.root / "both/model.safetensors.index.json",
              R"({"weight_map": {"big": ")" + mount / "big" + R"(", "small": "small"}})");
   write_sample(disk / "big", {{"big", DType::bf16, {40 * kMiB}}});

@@ -8,7 +8,10 @@ namespace {
 namespace fs = std::filesystem;
 
 struct Cli : Served {
-  Cli() : Served({{"w", DType::bf16, {4, 300}}, {"层\\u001b[2J", DType::bf16, {2}}, {"n", DType::i64, {}}}) {}
+  Cli()
+      : Served({{"w", DType::bf16, {4, 300}},
+                {"层\\u001b[2J", DType::bf16, {2}},
+                {"n", DType::i64, {}}}) {}
 
   std::string out(const Words& words) const {
     const Output output = daemon.ctl(words);
@@ -42,7 +45,8 @@ TEST_CASE_FIXTURE(Cli, "ls shows checkpoints without opening them, and tensors i
              "w          bf16   [4, 300]  2.34 KiB\n"
              "层\\x1b[2J  bf16   [2]            4 B\n"
              "n          i64    []             8 B\n3 tensors");
-  CHECK(json({"ls", "model", "w*"})["tensors"].dump() == R"([{"dtype":"bf16","name":"w","shape":[4,300]}])");
+  CHECK(json({"ls", "model", "w*"})["tensors"].dump() ==
+        R"([{"dtype":"bf16","name":"w","shape":[4,300]}])");
   CHECK(json({"ls", "model"})["tensors"][1]["name"] == "层\x1b[2J");
   CHECK(json({"files"})["files"][0]["tensors"] == 3);
 }
@@ -56,7 +60,8 @@ TEST_CASE_FIXTURE(Cli, "get previews, writes bytes, or saves a NumPy file") {
   CHECK_SAYS(err(1, {"get", "model", "w", "-o", root / "w.npy"}), "--dtype f32");
   CHECK(!fs::exists(root / "w.npy"));
   out({"get", "model", "w", "--dtype", "f32", "-o", root / "w.npy"});
-  CHECK((bytes_of(open("w.npy").get("tensor")) == bytes_of(open().get("w", {.dtype = DType::f32}))));
+  CHECK(
+      (bytes_of(open("w.npy").get("tensor")) == bytes_of(open().get("w", {.dtype = DType::f32}))));
 }
 
 TEST_CASE_FIXTURE(Cli, "a failure exits with 1, and wrong usage with 2") {
@@ -105,8 +110,10 @@ TEST_CASE_FIXTURE(Cli, "export writes safetensors whole, and never over its sour
 }
 
 TEST_CASE_FIXTURE(Cli, "verify prints each tensor's SHA-256") {
-  write_file(root / "abc", safetensors_bytes(R"({"none":{"dtype":"U8","shape":[0],"data_offsets":[0,0]},)"
-                                             R"("abc":{"dtype":"U8","shape":[3],"data_offsets":[0,3]}})", "abc"));
+  write_file(root / "abc",
+             safetensors_bytes(R"({"none":{"dtype":"U8","shape":[0],"data_offsets":[0,0]},)"
+                               R"("abc":{"dtype":"U8","shape":[3],"data_offsets":[0,3]}})",
+                               "abc"));
   CHECK(out({"verify", "abc"}) ==
         "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855  none\n"
         "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad  abc\n"

@@ -103,12 +103,14 @@ TEST_CASE_FIXTURE(Transport, "random slices equal a naive model") {
 }
 
 TEST_CASE_FIXTURE(Transport, "a batch takes globs and shard rules") {
-  const std::vector<Tensor> tensors = open().load({.include = {"layer.*", "cube"},
-                                                   .exclude = {"*.1.*"},
-                                                   .shards = {{"layer.*", {1, 2, 3}}, {"*", {0, 0, 2}}}});
+  const std::vector<Tensor> tensors =
+      open().load({.include = {"layer.*", "cube"},
+                   .exclude = {"*.1.*"},
+                   .shards = {{"layer.*", {1, 2, 3}}, {"*", {0, 0, 2}}}});
   REQUIRE(tensors.size() == 2);
   CHECK(tensors[0].shape() == Shape{12, 22});
-  CHECK((bytes_of(tensors[0]) == pick({12, 70}, parse_slice(":,48:")).take(sample_bytes(kTensors[1]), 2)));
+  CHECK((bytes_of(tensors[0]) ==
+         pick({12, 70}, parse_slice(":,48:")).take(sample_bytes(kTensors[1]), 2)));
   CHECK(tensors[1].shape() == Shape{3, 6, 40});
 
   const std::vector<Request> twice{{"large"}, {"steps", {}, {-1}}, {"large"}};
@@ -160,7 +162,8 @@ TEST_CASE_FIXTURE(Transport, "a deadline or a stop token ends a call") {
   std::stop_source source;
   source.request_stop();
   CHECK_FAILS(checkpoint.load({}, {.call = {.stop = source.get_token()}}), cancelled, "cancelled");
-  const StreamSink throwing{[](const auto&) {}, [](std::size_t, auto) { throw std::domain_error("mine"); }};
+  const StreamSink throwing{[](const auto&) {},
+                            [](std::size_t, auto) { throw std::domain_error("mine"); }};
   CHECK_THROWS_AS(checkpoint.stream({}, throwing), std::domain_error);
   CHECK(is_sample(checkpoint.get("large")));
 }
@@ -169,10 +172,12 @@ TEST_CASE_FIXTURE(Transport, "a stream delivers what a load does") {
   std::vector<std::string> received;
   open().stream({}, {[&](const auto& tensors) { received.resize(tensors.size()); },
                      [&](std::size_t tensor, std::span<const std::byte> bytes) {
-                       received[tensor].append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+                       received[tensor].append(reinterpret_cast<const char*>(bytes.data()),
+                                               bytes.size());
                      }});
   REQUIRE(received.size() == kTensors.size());
-  for (std::size_t i = 0; i < received.size(); ++i) CHECK((received[i] == sample_bytes(kTensors[i])));
+  for (std::size_t i = 0; i < received.size(); ++i)
+    CHECK((received[i] == sample_bytes(kTensors[i])));
   CHECK(served.daemon.stat("cached_bytes") == 0);
 }
 
@@ -215,9 +220,10 @@ TEST_CASE_FIXTURE(Transport, "a folder, a shard index and a Hugging Face snapsho
   const fs::path snapshot = repository / "snapshots/abc";
   write_sample(repository / "blobs/1", {kTensors[1]});
   write_sample(repository / "blobs/2", {kTensors[2]});
-  write_file(repository / "blobs/3",
-             "\xef\xbb\xbf{\r\n\"weight_map\": {\"layer.0.weight\": \"a-00001-of-00002.safetensors\",\r\n"
-             "\"layer.1.weight\": \"a-00002-of-00002.safetensors\"}}\r\n");
+  write_file(
+      repository / "blobs/3",
+      "\xef\xbb\xbf{\r\n\"weight_map\": {\"layer.0.weight\": \"a-00001-of-00002.safetensors\",\r\n"
+      "\"layer.1.weight\": \"a-00002-of-00002.safetensors\"}}\r\n");
   write_file(snapshot / "config.json", "{}");
   fs::create_symlink("../../blobs/1", snapshot / "a-00001-of-00002.safetensors");
   fs::create_symlink("../../blobs/2", snapshot / "a-00002-of-00002.safetensors");
@@ -239,7 +245,8 @@ TEST_CASE_FIXTURE(Transport, "a tensor of 5 GB arrives whole" * doctest::skip(kI
   {
     const Fd file(::open(path.c_str(), O_WRONLY | O_CLOEXEC));
     for (std::int64_t i = kWords - 1; i >= 0; i -= kStride) {
-      require(pwrite(file.get(), &i, sizeof(i), start + i * sizeof(i)) == sizeof(i), "it is written");
+      require(pwrite(file.get(), &i, sizeof(i), start + i * sizeof(i)) == sizeof(i),
+              "it is written");
     }
   }
   const Tensor tensor = open("huge").get("huge");

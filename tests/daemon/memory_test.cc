@@ -21,7 +21,8 @@ TEST_CASE("workers whose batches overlap share one decode, and one copy") {
       const std::uint64_t before = memory_of(getpid(), "RssAnon");
       const auto tensors = served.open().load({.dtype = DType::f32, .include = {glob}});
       require(are_samples(tensors), "the values are right");
-      require(kIsSanitised || memory_of(getpid(), "RssAnon") < before + 2 * kMiB, "none is private");
+      require(kIsSanitised || memory_of(getpid(), "RssAnon") < before + 2 * kMiB,
+              "none is private");
       baton.pass();
       baton.take();
     });
@@ -87,8 +88,8 @@ TEST_CASE("a request that cannot fit says what is needed and who holds what, and
   const Checkpoint checkpoint = served.open();
   const auto held = checkpoint.load({.include = {"t[012]"}});
   checkpoint.get("t3");
-  for (const std::string& words : Words{"needs 16.0 MiB", "24.0 MiB is held", "--cache-size", "--direct",
-                                        fmt::format("pid {}", getpid())}) {
+  for (const std::string& words : Words{"needs 16.0 MiB", "24.0 MiB is held", "--cache-size",
+                                        "--direct", fmt::format("pid {}", getpid())}) {
     CHECK_FAILS(checkpoint.get("t4", {.dtype = DType::f32}), out_of_memory, words);
   }
   CHECK(served.daemon.stat("evictions_total") == 0);
@@ -100,16 +101,20 @@ TEST_CASE("the cache gives way when the machine runs low" * doctest::skip(geteui
   const auto set_available = [&](int mebibytes) {
     // Always of one length and never truncated, so the daemon sees no half-written file.
     std::FILE* file = std::fopen((fake / "meminfo").c_str(), "r+e");
-    fmt::print(file, "MemTotal: 1024000 kB\nMemAvailable: {:7} kB\nShmem: 102400 kB\n", mebibytes << 10);
+    fmt::print(file, "MemTotal: 1024000 kB\nMemAvailable: {:7} kB\nShmem: 102400 kB\n",
+               mebibytes << 10);
     std::fclose(file);
   };
   write_file(fake / "meminfo", "");
   set_available(900);
-  const Served served(vectors(3, 4 * kMiB), {}, {.prepare = [&] {
-    require(unshare(CLONE_NEWNS) == 0 && mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) == 0 &&
+  const Served served(
+      vectors(3, 4 * kMiB), {}, {.prepare = [&] {
+        require(
+            unshare(CLONE_NEWNS) == 0 &&
+                mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) == 0 &&
                 mount((fake / "meminfo").c_str(), "/proc/meminfo", nullptr, MS_BIND, nullptr) == 0,
             "root can replace /proc/meminfo");
-  }});
+      }});
   CHECK(served.daemon.stat("budget_bytes") == 700 * kMiB);
   const Checkpoint checkpoint = served.open();
   const Tensor held = checkpoint.get("t0");
@@ -129,7 +134,8 @@ TEST_CASE("100,000 tensors load under a low ulimit, at once or one by one in any
           std::vector<Tensor> kept = checkpoint.load();
           std::vector<std::string> names = checkpoint.names();
           std::shuffle(names.begin(), names.end(), std::mt19937(3));
-          for (const auto& name : names) kept.push_back(checkpoint.get(name, {.dtype = DType::f32}));
+          for (const auto& name : names)
+            kept.push_back(checkpoint.get(name, {.dtype = DType::f32}));
           require(std::ssize(kept) == 2 * count && are_samples(kept), "all are right");
           require(mappings_of(getpid(), "memfd:") < 1500, "they share few mappings");
         }).wait() == 0);
@@ -163,7 +169,8 @@ TEST_CASE("--direct serves more than the budget, with no copy") {
   const TempDir root;
   write_sample(root / "model", vectors(4, 4 * kMiB));
   write_sample(root / "misaligned", {{"odd", DType::u8, {1}}, {"w", DType::bf16, {64}}});
-  write_sparse(root / "sparse", {{"w", DType::bf16, {std::int64_t{1} << 36}}, {"last", DType::u8, {1}}});
+  write_sparse(root / "sparse",
+               {{"w", DType::bf16, {std::int64_t{1} << 36}}, {"last", DType::u8, {1}}});
   const Daemon daemon({"--direct", root.path(), "--cache-size", "1MiB"}, {.grpc = true});
   const Checkpoint checkpoint = daemon.connect().open("model");
   std::vector<Tensor> tensors = checkpoint.load();

@@ -10,7 +10,8 @@ TEST_CASE("the config file has the flags' names, and flags win") {
   const TempDir folder;
   write_sample(folder / "model", vectors(1, 8));
   write_file(folder / "config", "\xef\xbb\xbfroots = ['" + folder.path().native() +
-                                    "']\r\ncache-size = '1.5 gib'  # plenty\r\npreload = [\r\n'model:F32']\r\ninsecure = false\r\n");
+                                    "']\r\ncache-size = '1.5 gib'  # plenty\r\npreload = "
+                                    "[\r\n'model:F32']\r\ninsecure = false\r\n");
   CHECK(Daemon({"--config", folder / "config"}).stat("budget_bytes") == 1536 * kMiB);
   const Daemon daemon({"--config", folder / "config", "--cache-size", "5MB"});
   CHECK(daemon.stat("budget_bytes") == 5'000'000);
@@ -65,7 +66,8 @@ TEST_CASE("metrics count requests, errors, bytes and sharing") {
                            "tensord_saved_bytes 0", "tensord_huge_page_bytes 0"}) {
     INFO(std::string(line));
     CHECK(eventually([&] {
-      return run({"curl", "-s", "--noproxy", "*", "http://" + address + "/metrics"}).out.find(line) != std::string::npos;
+      return run({"curl", "-s", "--noproxy", "*", "http://" + address + "/metrics"})
+                 .out.find(line) != std::string::npos;
     }));
   }
 }

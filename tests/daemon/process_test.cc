@@ -33,7 +33,9 @@ TEST_CASE("a stale socket is replaced, and a live socket or port, or another fil
     return output.err;
   };
   CHECK_SAYS(refusal({"--socket", served.daemon.socket()}), "already serving");
-  CHECK_SAYS(refusal({"--socket", served.root / "s", "--listen", served.daemon.address(), "--insecure"}), "in use");
+  CHECK_SAYS(
+      refusal({"--socket", served.root / "s", "--listen", served.daemon.address(), "--insecure"}),
+      "in use");
   CHECK_SAYS(refusal({"--socket", served.path}), "is no socket");
   CHECK_SAYS(refusal({"--socket", served.root / "s", served.root / "absent"}), "No such file");
   CHECK(is_sample(served.open().get("t0")));
@@ -48,7 +50,9 @@ TEST_CASE("with no flags, a user's daemon and its clients find each other") {
     unsetenv("TENSORD_ENDPOINT");
     if (geteuid() == 0) become(54'321, 54'321);
   };
-  Process daemon([&] { exec({program("tensord"), runtime / "model", "--log-level", "error"}, as_user); });
+  Process daemon([&] {
+    exec({program("tensord"), runtime / "model", "--log-level", "error"}, as_user);
+  });
   REQUIRE(eventually([&] { return fs::exists(runtime / "tensord/tensord.sock"); }));
   CHECK(run({program("tensorctl"), "--wait", "30", "ls"}, as_user).out == "model\n");
   CHECK(fs::status(runtime / "tensord").permissions() == fs::perms::owner_all);
@@ -86,7 +90,8 @@ TEST_CASE("a forked child has its own connection, and holds what it inherited") 
     Process child([&] {
       baton.take();
       require(is_sample(*tensor), "the inherited tensor is right");
-      for (int i = 0; i < 20; ++i) require(is_sample(checkpoint.get("t0", {.slice = {Range{0, 99}}})), "a get works");
+      for (int i = 0; i < 20; ++i)
+        require(is_sample(checkpoint.get("t0", {.slice = {Range{0, 99}}})), "a get works");
     });
     tensor.reset();
     CHECK(served.daemon.stat("held_bytes") == (endpoint == "embedded:" ? 0 : 8 * kMiB));

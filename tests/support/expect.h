@@ -20,4 +20,5 @@ void expect_error(const std::function<void()>& action, ErrorCode code, std::stri
                               __FILE__, __LINE__)
 
 /// Checks that a string contains another, and shows the first if it does not.
-#define CHECK_SAYS(text, words) CHECK(doctest::String(std::string(text).c_str()) == doctest::Contains(std::string(words).c_str()))
+#define CHECK_SAYS(text, words) \
+  CHECK(doctest::String(std::string(text).c_str()) == doctest::Contains(std::string(words).c_str()))

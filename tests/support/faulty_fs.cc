@@ -42,7 +42,9 @@ int on_read(const char* /*path*/, char* out, size_t size, off_t offset, fuse_fil
   return static_cast<int>(pread(static_cast<int>(file->fh), out, size, offset));
 }
 
-int on_release(const char* /*path*/, fuse_file_info* file) { return close(static_cast<int>(file->fh)); }
+int on_release(const char* /*path*/, fuse_file_info* file) {
+  return close(static_cast<int>(file->fh));
+}
 
 }  // namespace
 

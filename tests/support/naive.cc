@@ -25,7 +25,8 @@ Picked pick(const Shape& shape, const Slice& slice) {
   Slice full;
   for (const auto& item : slice) {
     const bool is_ellipsis = std::holds_alternative<Ellipsis>(item);
-    full.insert(full.end(), is_ellipsis ? shape.size() + 1 - slice.size() : 1, is_ellipsis ? Range{} : item);
+    full.insert(full.end(), is_ellipsis ? shape.size() + 1 - slice.size() : 1,
+                is_ellipsis ? Range{} : item);
   }
   full.resize(shape.size(), Range{});
 
@@ -53,7 +54,9 @@ Slice random_slice(std::mt19937& random, const Shape& shape) {
   };
   Slice slice;
   for (const std::int64_t size : shape) {
-    const auto bound = [&] { return random() % 2 ? std::optional(between(-size - 2, size + 2)) : std::nullopt; };
+    const auto bound = [&] {
+      return random() % 2 ? std::optional(between(-size - 2, size + 2)) : std::nullopt;
+    };
     if (size > 0 && random() % 5 == 0) {
       slice.emplace_back(between(-size, size - 1));
     } else {

@@ -98,8 +98,7 @@ bool Baton::is_waiting(int milliseconds) const {
 
 std::uint64_t Baton::take() const {
   std::uint64_t number = 0;
-  require(is_waiting(60'000) &&
-              read(own_end().get(), &number, sizeof(number)) > 0,
+  require(is_waiting(60'000) && read(own_end().get(), &number, sizeof(number)) > 0,
           "the baton comes back");
   return number;
 }

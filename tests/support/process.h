@@ -28,8 +28,7 @@ class Process {
  public:
   /// The child exits with 0 if `body` returns, and with 1, after printing why, if it throws.
   explicit Process(const std::function<void()>& body);
-  Process(Process&& other) noexcept
-      : pid_(std::exchange(other.pid_, 0)), status_(other.status_) {}
+  Process(Process&& other) noexcept : pid_(std::exchange(other.pid_, 0)), status_(other.status_) {}
   Process& operator=(Process&&) = delete;
   ~Process() { kill(); }
 
@@ -47,7 +46,8 @@ class Process {
   int status_ = -1;
 };
 
-/// Replaces this process with a program. `prepare` runs first, and may give up the right to find it.
+/// Replaces this process with a program. `prepare` runs first, and may give up the right to find
+/// it.
 [[noreturn]] void exec(const Words& command, const std::function<void()>& prepare = {});
 
 struct Output {

@@ -14,7 +14,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::uint64_t size_of(const Spec& tensor) { return byte_size(tensor.dtype, element_count(tensor.shape)); }
+std::uint64_t size_of(const Spec& tensor) {
+  return byte_size(tensor.dtype, element_count(tensor.shape));
+}
 
 /// Eight bytes of a tensor at a time. The top bit of each 16-bit exponent is clear.
 class Pattern {
@@ -36,9 +38,9 @@ std::string header_of(const std::vector<Spec>& tensors) {
   std::string header = R"({"__metadata__":{"format":"pt"})";
   std::uint64_t offset = 0;
   for (const Spec& tensor : tensors) {
-    header += fmt::format(R"(,"{}":{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", tensor.name,
-                          safetensors_name(tensor.dtype).value(), fmt::join(tensor.shape, ","), offset,
-                          offset + size_of(tensor));
+    header += fmt::format(R"(,"{}":{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
+                          tensor.name, safetensors_name(tensor.dtype).value(),
+                          fmt::join(tensor.shape, ","), offset, offset + size_of(tensor));
     offset += size_of(tensor);
   }
   header += '}';
@@ -62,12 +64,15 @@ TempDir::~TempDir() {
 void write_file(const fs::path& path, std::string_view bytes) {
   fs::create_directories(path.parent_path());
   std::ofstream file(path, std::ios::binary);
-  require(file.write(bytes.data(), std::ssize(bytes)).flush().good(), path.native() + " is written");
+  require(file.write(bytes.data(), std::ssize(bytes)).flush().good(),
+          path.native() + " is written");
 }
 
 std::string safetensors_bytes(std::string_view header, std::string_view data) {
   const std::uint64_t length = header.size();
-  return std::string(reinterpret_cast<const char*>(&length), sizeof(length)).append(header).append(data);
+  return std::string(reinterpret_cast<const char*>(&length), sizeof(length))
+      .append(header)
+      .append(data);
 }
 
 std::string sample_bytes(const Spec& tensor, std::uint64_t seed) {
