@@ -237,7 +237,9 @@ TEST_CASE_FIXTURE(Transport, "a folder, a shard index and a Hugging Face snapsho
   CHECK_FAILS(open(snapshot), bad_checkpoint, "a-00002-of-00002.safetensors\" is missing");
 }
 
-TEST_CASE_FIXTURE(Transport, "a tensor of 5 GB arrives whole" * doctest::skip(kIsSanitised)) {
+// It takes 10 GB of memory, so only "./dev test --large" runs it.
+TEST_CASE_FIXTURE(Transport, "a tensor of 5 GB arrives whole" * doctest::test_suite("large") *
+                                 doctest::skip()) {
   constexpr std::int64_t kWords = 625'000'000;
   const std::string path = served.root / "huge";
   const std::uint64_t start = write_sparse(path, {{"huge", DType::i64, {kWords}}});

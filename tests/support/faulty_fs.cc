@@ -57,7 +57,7 @@ int main(int argc, char** argv) {
   operations.read = on_read;
   operations.release = on_release;
   std::string foreground = "-f";
-  std::string options = "-oro,attr_timeout=0,entry_timeout=0";
+  std::string options = "-oro,attr_timeout=0,entry_timeout=0,max_idle_threads=16";
   std::array arguments{argv[0], foreground.data(), options.data(), argv[2]};
   return fuse_main(arguments.size(), arguments.data(), &operations, nullptr);
 }
