@@ -15,7 +15,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr std::size_t kMaxItems = 256;
+constexpr std::size_t kMaxItems = 64;
 
 struct Item {
   std::string key;

@@ -156,7 +156,10 @@ def torch_objects() -> None:
         "ring.0": ring[0],
         "tagged.extra": tagged.extra,  # type: ignore[attr-defined]
         "a.b#2": state["a"]["b"],
-        **{key: state[key] for key in "a.b tagged array fortran permuted brain none".split()},
+        **{
+            key: state[key]
+            for key in ["a.b", "tagged", "array", "fortran", "permuted", "brain", "none"]
+        },
     }
     # Protocol 1 cannot write a class with slots.
     older = {key: value for key, value in state.items() if key != "slots"}
@@ -274,7 +277,21 @@ def finish(writer: gguf.GGUFWriter) -> None:
 def gguf_blocks() -> None:
     """Any bytes are a valid block, and random ones use every field in full."""
     writer = gguf.GGUFWriter("blocks.gguf", "test")
-    decoded = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4".split()
+    decoded = [
+        "Q4_0",
+        "Q4_1",
+        "Q5_0",
+        "Q5_1",
+        "Q8_0",
+        "Q2_K",
+        "Q3_K",
+        "Q4_K",
+        "Q5_K",
+        "Q6_K",
+        "IQ4_NL",
+        "IQ4_XS",
+        "MXFP4",
+    ]
     for name in [*decoded, "IQ2_XXS"]:
         kind = gguf.GGMLQuantizationType[name]
         length, size = gguf.GGML_QUANT_SIZES[kind]
