@@ -24,6 +24,7 @@ add_executable(tensord
   notify.cc
   socket_file.cc
   upstream.cc
+  upstream_origin.cc
   upstream_snapshot.cc)
 target_compile_definitions(tensord PRIVATE TENSORD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(tensord PRIVATE

@@ -162,6 +162,9 @@ Config parse_command_line(int argc, char** argv) {
   add("--upstream-tls-ca", upstream.tls_ca, "FILE", "The CA that signed its certificate");
   add("--upstream-tls-cert", upstream.tls_cert, "FILE", "A client certificate to show it");
   add("--upstream-tls-key", upstream.tls_key, "FILE", "That certificate's private key");
+  add("--upstream-timeout", config.upstream_timeout_seconds, "SECONDS",
+      "How long to wait while it is down (default: 20)")
+      ->check(CLI::Range(1, 86'400));
 
   app.option_defaults()->group("Monitoring");
   add("--metrics", config.metrics, "HOST:PORT", "Serve Prometheus metrics at /metrics");

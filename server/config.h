@@ -34,6 +34,7 @@ struct Config {
   bool insecure = false;
 
   ConnectOptions upstream;
+  int upstream_timeout_seconds = 20;
 
   std::string metrics;
   std::string health;

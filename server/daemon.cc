@@ -49,7 +49,10 @@ StoreOptions store_options(const Config& config) {
     options.sources.push_back(std::make_unique<FileSource>(
         Roots(config.roots, [](const std::string& message) { log(Level::warn, message); })));
   }
-  if (!config.upstream.endpoint.empty()) options.sources.push_back(make_upstream(config.upstream));
+  if (!config.upstream.endpoint.empty()) {
+    options.sources.push_back(
+        make_upstream(config.upstream, std::chrono::seconds(config.upstream_timeout_seconds)));
+  }
   return options;
 }
 

@@ -2,97 +2,141 @@
 
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "server/upstream_snapshot.h"
+#include "store/os/wait.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
 
 namespace tensord {
 namespace {
 
+using namespace std::chrono_literals;
+
 class Upstream final : public Source {
  public:
-  explicit Upstream(const ConnectOptions& options) : origin_(std::make_shared<Link>(options)) {}
+  Upstream(const ConnectOptions& options, std::chrono::seconds timeout)
+      : origin_(std::make_shared<Origin>(options, timeout)) {}
 
   Opened open(const std::string& name, const std::string& version, const Lookup& lookup) override {
     v1::OpenRequest request;
     request.set_checkpoint(name);
     request.set_version(version);
     sign(request, lookup);
-    Held held;
-    try {
-      held = origin_->hold(request, briefly(lookup.poll));
-    } catch (const Error& error) {
-      const auto last = find(latest_, name);
-      const bool is_last = last && (version.empty() || version == last->version());
-      // What this host has of it goes on working without the origin, or with another replica.
-      if (is_last && (is_outage(error) || !version.empty())) return {name, last};
-      fail(is_outage(error) ? ErrorCode::unavailable : error.code(), "upstream: {}", error.what());
-    }
+    std::optional<Origin::Clock::time_point> deadline;
+    Shared snapshot;
+    const auto ask = [&](const Origin::Turn& turn) {
+      const Held held = origin_->link().hold(request, {.deadline = deadline, .on_wait = turn.poll});
+      snapshot = snapshot_of(request, held, turn.poll);
+    };
 
-    // A replica's copy is the same checkpoint, and shares what has been fetched of it.
-    std::shared_ptr<const UpstreamSnapshot> snapshot = find(latest_, name);
-    if (!snapshot || !snapshot->adopt(held)) {
-      snapshot = find(by_version_, held.reply.version());
-      if (!snapshot || !snapshot->adopt(held)) {
-        snapshot =
-            std::make_shared<const UpstreamSnapshot>(origin_, name, std::move(held), lookup.poll);
+    const Shared last = find(latest_, name, version);
+    if (!last || last->is_outdated()) {
+      origin_->persist(lookup.poll, ask);
+      return {name, snapshot};
+    }
+    // What this host has goes on working without the origin, which so is not waited for.
+    deadline = Origin::Clock::now() + (origin_->is_down() ? 1s : origin_->timeout());
+    try {
+      origin_->try_once(lookup.poll, ask);
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::unavailable && error.code() != ErrorCode::deadline_exceeded) {
+        throw;
       }
+      snapshot = last;
     }
-    const std::lock_guard lock(mutex_);
-    for (Snapshots* snapshots : {&by_version_, &latest_}) {
-      if (snapshots->size() % 64 != 0) continue;
-      std::erase_if(*snapshots, [](const auto& item) { return item.second.expired(); });
-    }
-    by_version_[snapshot->version()] = snapshot;
-    if (version.empty()) latest_[name] = snapshot;
     return {name, snapshot};
   }
 
   std::vector<std::string> list(const Lookup& lookup) override {
     v1::ListCheckpointsRequest request;
     sign(request, lookup);
-    return origin_->list_checkpoints(request, {.on_wait = lookup.poll});
+    std::vector<std::string> names;
+    origin_->persist(lookup.poll, [&](const Origin::Turn& turn) {
+      names = origin_->link().list_checkpoints(request, {.on_wait = turn.poll});
+    });
+    return names;
   }
 
  private:
+  using Shared = std::shared_ptr<const UpstreamSnapshot>;
   using Snapshots = std::map<std::string, std::weak_ptr<const UpstreamSnapshot>>;
-
-  static CallOptions briefly(const Poll& poll) {
-    return {.deadline = std::chrono::steady_clock::now() + kOutageLimit, .on_wait = poll};
-  }
 
   template <typename Request>
   void sign(Request& request, const Lookup& lookup) const {
     if (std::ranges::find(lookup.via, id_) != lookup.via.end()) {
       fail(ErrorCode::invalid_argument,
-           "the request came back to a daemon that had passed it on: the upstreams form a loop");
+           "the request came back to a daemon that had passed it on: the upstreams form a loop. "
+           "Take --upstream off one of them.");
     }
     request.mutable_via()->Add(lookup.via.begin(), lookup.via.end());
     request.add_via(id_);
   }
 
-  std::shared_ptr<const UpstreamSnapshot> find(const Snapshots& snapshots, const std::string& key) {
-    const std::lock_guard lock(mutex_);
+  /// The snapshot under `key`, if it is alive and answers to `version`, which may be empty.
+  Shared find(const Snapshots& snapshots, const std::string& key, const std::string& version) {
+    std::unique_lock lock(mutex_);
     const auto found = snapshots.find(key);
-    return found == snapshots.end() ? nullptr : found->second.lock();
+    const Shared snapshot = found == snapshots.end() ? nullptr : found->second.lock();
+    lock.unlock();
+    const bool answers = snapshot && (version.empty() || version == snapshot->version() ||
+                                      version == portable_part(snapshot->version()));
+    return answers ? snapshot : nullptr;
+  }
+
+  /// The one snapshot of what the origin answered. Of those that ask at once, one fetches the
+  /// index.
+  Shared snapshot_of(const v1::OpenRequest& request, const Held& held, const Poll& poll) {
+    const std::string& name = request.checkpoint();
+    const std::string& version = held.reply.version();
+    std::unique_lock lock(mutex_);
+    wait_polling(indexed_, lock, poll, [&] { return !indexing_.contains(version); });
+    indexing_.insert(version);
+    lock.unlock();
+    const AtExit done([&] {
+      const std::lock_guard relock(mutex_);
+      indexing_.erase(version);
+      indexed_.notify_all();
+    });
+
+    // A replica's copy is the same checkpoint, and shares what has been fetched of it.
+    Shared snapshot = find(latest_, name, request.version());
+    if (!snapshot || !snapshot->adopt(held)) snapshot = find(by_version_, version, "");
+    if (!snapshot || !snapshot->adopt(held)) {
+      snapshot = std::make_shared<const UpstreamSnapshot>(origin_, name, held, poll);
+    }
+
+    const std::lock_guard relock(mutex_);
+    by_version_[snapshot->version()] = snapshot;
+    if (request.version().empty()) latest_[name] = snapshot;
+    if (by_version_.size() + latest_.size() > prune_at_) {
+      for (Snapshots* snapshots : {&by_version_, &latest_}) {
+        std::erase_if(*snapshots, [](const auto& item) { return item.second.expired(); });
+      }
+      prune_at_ = 2 * (by_version_.size() + latest_.size());
+    }
+    return snapshot;
   }
 
   const std::uint64_t id_ = unique_id();
-  const std::shared_ptr<Link> origin_;
+  const std::shared_ptr<Origin> origin_;
   std::mutex mutex_;
+  std::condition_variable indexed_;
+  std::set<std::string> indexing_;
   Snapshots by_version_;
   Snapshots latest_;  ///< By name.
+  std::size_t prune_at_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Source> make_upstream(const ConnectOptions& origin) {
+std::unique_ptr<Source> make_upstream(const ConnectOptions& origin, std::chrono::seconds timeout) {
   if (!lower_case(origin.endpoint).starts_with("grpc")) {
     fail(ErrorCode::invalid_argument,
          "--upstream takes grpc://HOST:PORT or grpcs://HOST:PORT, not {}", quote(origin.endpoint));
   }
-  return std::make_unique<Upstream>(origin);
+  return std::make_unique<Upstream>(origin, timeout);
 }
 
 }  // namespace tensord

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <memory>
 
 #include "store/snapshot.h"
@@ -7,7 +8,8 @@
 
 namespace tensord {
 
-/// Another daemon's checkpoints, as a source. It connects when it is first asked for one.
-std::unique_ptr<Source> make_upstream(const ConnectOptions& origin);
+/// Another daemon's checkpoints, as a source. It connects when it is first asked for one, and a
+/// request waits up to `timeout` for that daemon to come within reach.
+std::unique_ptr<Source> make_upstream(const ConnectOptions& origin, std::chrono::seconds timeout);
 
 }  // namespace tensord

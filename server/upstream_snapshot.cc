@@ -1,6 +1,5 @@
 #include "server/upstream_snapshot.h"
 
-#include <thread>
 #include <unordered_map>
 
 #include "client/receiver.h"
@@ -10,8 +9,6 @@
 
 namespace tensord {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 template <typename Request>
 Request about(const Held& held) {
@@ -32,13 +29,34 @@ void drop_elements(std::vector<Part>& parts, std::int64_t count) {
   std::erase_if(parts, [](const Part& part) { return part.count == 0; });
 }
 
-}  // namespace
-
-bool is_outage(const Error& error) {
-  return error.code() == ErrorCode::unavailable || error.code() == ErrorCode::deadline_exceeded;
+/// `parts`, with offsets from the first one's. The origin can send quantised elements as stored
+/// only in whole blocks, so a ragged end becomes a part of its own.
+std::vector<Part> split_at_blocks(Parts parts) {
+  std::vector<Part> split;
+  for (const Part& part : parts) {
+    const std::int64_t block = info(part.plan->entry->dtype).block_length;
+    const std::int64_t head = std::min((block - part.first % block) % block, part.count);
+    const std::int64_t tail = (part.count - head) % block;
+    std::int64_t done = 0;
+    for (const std::int64_t count : {head, part.count - head - tail, tail}) {
+      if (count == 0) continue;
+      split.push_back({part.plan, part.first + done, count,
+                       part.offset - parts[0].offset + byte_size(part.plan->dtype, done)});
+      done += count;
+    }
+  }
+  return split;
 }
 
-UpstreamSnapshot::UpstreamSnapshot(std::shared_ptr<Link> origin, std::string name, Held held,
+/// Whether the origin answered that it does not have the version.
+bool is_unknown(const Error& error) {
+  return error.code() == ErrorCode::changed || error.code() == ErrorCode::checkpoint_not_found ||
+         error.code() == ErrorCode::permission_denied;
+}
+
+}  // namespace
+
+UpstreamSnapshot::UpstreamSnapshot(std::shared_ptr<Origin> origin, std::string name, Held held,
                                    const Poll& poll)
     : origin_(std::move(origin)),
       name_(std::move(name)),
@@ -52,7 +70,7 @@ Index UpstreamSnapshot::fetch_index(const Poll& poll) const {
   Contents contents;
   std::vector<std::uint32_t> originals;
   std::unordered_map<std::string, std::uint32_t> numbers;
-  origin_->call<v1::ListTensorsReply>(
+  origin_->link().call<v1::ListTensorsReply>(
       Method::list_tensors, about<v1::ListTensorsRequest>(held), {.on_wait = poll},
       [&](const auto& reply) {
         for (const auto& tensor : reply.tensors()) {
@@ -73,11 +91,11 @@ Index UpstreamSnapshot::fetch_index(const Poll& poll) const {
           contents.skipped.push_back({skipped.name(), skipped.reason()});
         }
       });
-  origin_->call<v1::MetadataReply>(Method::get_metadata, about<v1::CheckpointRef>(held),
-                                   {.on_wait = poll}, [&](const auto& reply) {
-                                     for (const auto& pair : reply.pairs())
-                                       contents.metadata[pair.key()] += pair.value();
-                                   });
+  const auto add_pairs = [&](const auto& reply) {
+    for (const auto& pair : reply.pairs()) contents.metadata[pair.key()] += pair.value();
+  };
+  origin_->link().call<v1::MetadataReply>(Method::get_metadata, about<v1::CheckpointRef>(held),
+                                          {.on_wait = poll}, add_pairs);
   return {held.reply.format(), std::move(contents), std::move(originals)};
 }
 
@@ -87,28 +105,69 @@ Held UpstreamSnapshot::current() const {
 }
 
 bool UpstreamSnapshot::adopt(const Held& held) const {
-  Held earlier;
+  Held earlier;  // Its call is cancelled after the lock is released.
   const std::lock_guard lock(mutex_);
   // One daemon gives two versions only for two states of the files, however alike they look.
   const bool is_replica = held.reply.daemon() != held_.reply.daemon() &&
                           portable_part(held.reply.version()) == portable_part(version_);
   if (held.reply.version() != held_.reply.version() && !is_replica) return false;
   earlier = std::exchange(held_, held);
-  is_gone_ = false;
   return true;
 }
 
-void UpstreamSnapshot::find_replica(const Poll& poll) const {
-  v1::OpenRequest request;
-  request.set_checkpoint(name_);
-  request.set_version(std::string(portable_part(version_)));
-  if (!adopt(origin_->hold(request, {.on_wait = poll}))) {
-    fail(ErrorCode::changed, "{} changed, reopen the checkpoint", quote(name_));
+Snapshot::State UpstreamSnapshot::state() const {
+  const auto now = Origin::Clock::now();
+  if (now - asked_.load() >= origin_->timeout()) {
+    asked_ = now;
+    v1::OpenRequest request;
+    request.set_checkpoint(name_);
+    const auto ask = [&](const Origin::Turn& /*turn*/) {
+      is_outdated_ = !adopt(origin_->link().hold(request, {.deadline = now + origin_->timeout()}));
+    };
+    try {
+      origin_->try_once([] {}, ask);
+    } catch (const Error& error) {
+      if (is_unknown(error)) is_outdated_ = true;
+    }
   }
+  return is_outdated_ ? State::outdated : State::current;
+}
+
+void UpstreamSnapshot::renew_hold(const Poll& poll) const {
+  // A replica may know the checkpoint by another path, and by other inodes.
+  v1::OpenRequest replica;
+  replica.set_checkpoint(name_);
+  replica.set_version(std::string(portable_part(version_)));
+  for (const auto& request : {about<v1::OpenRequest>(current()), replica}) {
+    try {
+      if (adopt(origin_->link().hold(request, {.on_wait = poll}))) return;
+    } catch (const Error& error) {
+      if (!is_unknown(error)) throw;
+    }
+  }
+  fail(ErrorCode::changed, "{} changed, reopen the checkpoint: version {} is gone", quote(name_),
+       version_);
+}
+
+/// Carries `attempt` over outages, and over to whichever replica answers after one.
+void UpstreamSnapshot::persist(const Poll& poll, const Origin::Attempt& attempt) const {
+  bool is_retry = false;
+  origin_->persist(poll, [&](const Origin::Turn& turn) {
+    try {
+      // The hold has ended with its connection if this is a retry.
+      if (!std::exchange(is_retry, true)) return attempt(turn);
+    } catch (const Error& error) {
+      if (!is_unknown(error)) throw;
+    }
+    renew_hold(turn.poll);
+    attempt(turn);
+  });
 }
 
 /// Leaves in `parts` what has not arrived, also when it throws.
-void UpstreamSnapshot::fetch(std::vector<Part>& parts, std::byte* base, const Poll& poll) const {
+void UpstreamSnapshot::fetch(std::vector<Part>& parts, std::byte* base,
+                             const Origin::Turn& turn) const {
+  if (parts.empty()) return;
   const Held held = current();
   auto request = about<v1::FetchRequest>(held);
   request.set_narrow(true);
@@ -128,54 +187,33 @@ void UpstreamSnapshot::fetch(std::vector<Part>& parts, std::byte* base, const Po
   std::uint64_t daemon = 0;
   {
     const AtExit keep_rest([&] { drop_elements(parts, receiver.elements_written()); });
-    origin_->call_with_payload<v1::FetchReply>(
-        Method::fetch, request, {.on_wait = poll}, [&](const auto& reply, const Payload& payload) {
+    origin_->link().call_with_payload<v1::FetchReply>(
+        Method::fetch, request, {.on_wait = turn.poll},
+        [&](const auto& reply, const Payload& payload) {
           daemon = reply.daemon();
           for (const auto& header : reply.tensors()) {
             const Part& part = parts.at(described++);
             receiver.expect(header, part.plan->dtype, part.count, base + part.offset);
           }
           for (const Bytes bytes : payload.data) receiver.feed(bytes);
+          if (!payload.data.empty()) turn.progressed();
         });
   }
   if (!parts.empty()) fail(ErrorCode::internal, "the origin sent too few bytes");
   // The hold ended with the daemon that gave it.
-  if (daemon != held.reply.daemon()) {
-    adopt(origin_->hold(about<v1::OpenRequest>(held), {.on_wait = poll}));
-  }
+  if (daemon != held.reply.daemon()) renew_hold(turn.poll);
 }
 
 void UpstreamSnapshot::read(Parts parts, std::byte* out, const Poll& poll) const {
-  std::vector<Part> rest(parts.begin(), parts.end());
-  for (Part& part : rest) part.offset -= parts[0].offset;
-  auto deadline = Clock::now() + kOutageLimit;
-  for (bool needs_replica = false; !rest.empty();) {
-    const std::uint64_t reached = rest[0].offset;
-    bool is_seeking = needs_replica;
-    try {
-      if (needs_replica) find_replica(poll);
-      is_seeking = needs_replica = false;
-      fetch(rest, out, poll);
-    } catch (const Error& error) {
-      if (rest.empty()) return;
-      if (rest[0].offset != reached) deadline = Clock::now() + kOutageLimit;
-      // Another replica may know the checkpoint by another path, and by other inodes.
-      const bool is_unknown = error.code() == ErrorCode::changed ||
-                              error.code() == ErrorCode::checkpoint_not_found ||
-                              error.code() == ErrorCode::permission_denied;
-      if (is_unknown && is_seeking) is_gone_ = true;
-      if ((is_unknown ? is_seeking : !is_outage(error)) || Clock::now() > deadline) {
-        fail(error.code(), "upstream: {}", error.what());
-      }
-      needs_replica |= is_unknown;
-      if (!is_unknown) std::this_thread::sleep_for(std::chrono::milliseconds(200));
-      poll();
-    }
-  }
+  std::vector<Part> rest = split_at_blocks(parts);
+  persist(poll, [&](const Origin::Turn& turn) { fetch(rest, out, turn); });
 }
 
 void UpstreamSnapshot::verify(const Poll& poll) const {
-  origin_->ask<v1::Empty>(Method::verify, about<v1::CheckpointRef>(current()), {.on_wait = poll});
+  persist(poll, [&](const Origin::Turn& turn) {
+    origin_->link().ask<v1::Empty>(Method::verify, about<v1::CheckpointRef>(current()),
+                                   {.on_wait = turn.poll});
+  });
 }
 
 }  // namespace tensord
