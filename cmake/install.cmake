@@ -11,3 +11,13 @@ install(DIRECTORY proto/tensord DESTINATION ${CMAKE_INSTALL_DATADIR}/tensord/pro
 install(EXPORT tensord NAMESPACE tensord:: FILE tensordConfig.cmake DESTINATION ${package_dir})
 write_basic_package_version_file(tensordConfigVersion.cmake COMPATIBILITY SameMinorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/tensordConfigVersion.cmake DESTINATION ${package_dir})
+
+foreach(program tensord tensorctl)
+  set(page ${PROJECT_BINARY_DIR}/man/${program}.1)
+  configure_file(deploy/man/${program}.1 ${page} @ONLY)
+  file(ARCHIVE_CREATE OUTPUT ${page}.gz PATHS ${page} FORMAT raw COMPRESSION GZip
+       COMPRESSION_LEVEL 9)
+  install(FILES ${page}.gz DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
+  install(FILES deploy/completion/tensord.bash RENAME ${program}
+          DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
+endforeach()
