@@ -26,5 +26,6 @@ add_dependencies(harness tensord tensorctl tensord-hdf5)
 
 add_subdirectory(bench)
 add_subdirectory(daemon)
+add_subdirectory(example)
 add_subdirectory(format)
 add_subdirectory(fuzz)

@@ -1,0 +1,6 @@
+add_subdirectory(${PROJECT_SOURCE_DIR}/client/examples encoder)
+
+add_test(NAME example COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run ${PROJECT_BINARY_DIR}
+  -G ${CMAKE_GENERATOR} -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}
+  -DCMAKE_CXX_FLAGS=$<$<BOOL:${TENSORD_SANITIZE}>:-fsanitize=${TENSORD_SANITIZE}>)
+set_tests_properties(example PROPERTIES TIMEOUT 600)
