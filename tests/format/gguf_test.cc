@@ -44,7 +44,8 @@ TEST_CASE("any part of a split file opens the whole, by name") {
   const std::string second = fixture("split-00002-of-00003.gguf");
   CHECK(open_bytes(second, "split-00002-of-00003.gguf").index().size() == 3);
   CHECK_FAILS(open_bytes(second, "renamed.gguf"), bad_checkpoint, "-00002-of-00003.gguf");
-  CHECK_FAILS(MemoryCheckpoint("split-00002-of-00003.gguf", second, [&](auto&) { return second; }),
+  CHECK_FAILS(MemoryCheckpoint("split-00002-of-00003.gguf", second,
+                               [&](auto&) { return std::string(second); }),
               bad_checkpoint, "not part 1 of 3");
 }
 

@@ -12,14 +12,14 @@ std::string choose(const std::vector<std::string>& names) {
 
 TEST_CASE("a model in another format is named, with the way to safetensors") {
   const std::string rest(64, 'x');
-  for (const auto& [bytes, name] : std::vector<std::pair<std::string, std::string>>{
+  for (const auto& model : std::vector<std::pair<std::string, std::string>>{
            {"RTEN" + rest, ".rten"},
            {"\x1c\x01\x01\x01RTEN" + rest, ".rten"},
            {"\x08\x09\x12\x07pytorch" + rest, "ONNX"},
            {"\x08\x01\x12" + rest, "TensorFlow"},
            {rest + "\x57\xfb\x80\x8b\x24\x75\x47\xdb", "TensorFlow"}}) {
-    CHECK_FAILS(open_bytes(bytes), bad_checkpoint, name);
-    CHECK_FAILS(open_bytes(bytes), bad_checkpoint, "safetensors");
+    CHECK_FAILS(open_bytes(model.first), bad_checkpoint, model.second);
+    CHECK_FAILS(open_bytes(model.first), bad_checkpoint, "safetensors");
   }
   CHECK_FAILS(open_bytes(rest, "variables.data-00000-of-00001"), bad_checkpoint, "TensorFlow");
   CHECK_FAILS(open_bytes("\x80\x04" + rest), bad_checkpoint, "pickle");

@@ -255,9 +255,9 @@ class Pickle::Machine {
       case BINBYTES8:
       case BYTEARRAY8: return push(Value(Kind::bytes, in_.text<uint64_t>()));
 
-      case EXT4: in_.take(2); [[fallthrough]];
-      case EXT2: in_.take(1); [[fallthrough]];
-      case EXT1: in_.take(1); [[fallthrough]];
+      case EXT1:
+      case EXT2:
+      case EXT4: in_.take(op == EXT1 ? 1 : op == EXT2 ? 2 : 4); [[fallthrough]];
       case NEXT_BUFFER: return push(Value(Kind::opaque));
 
       case EMPTY_TUPLE: return pack(Kind::tuple, top(0));
