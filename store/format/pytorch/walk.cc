@@ -17,21 +17,10 @@ using Kind = Value::Kind;
 constexpr int kMaxDepth = 256;
 
 /// Calls that give their first argument, or a container with just its items.
-constexpr auto kTransparent = std::to_array<std::string_view>({
-    "_rebuild_parameter",
-    "_rebuild_parameter_with_state",
-    "_rebuild_device_tensor_from_numpy",
-    "_rebuild_device_tensor_from_cpu_tensor",
-    "_rebuild_xla_tensor",
-    "Parameter",
-    "restore_type_tag",
-    "build_tensorlist",
-    "set",
-    "frozenset",
-    "deque",
-    "list",
-    "tuple",
-});
+constexpr auto kTransparent = std::to_array<std::string_view>(
+    {"_rebuild_parameter", "_rebuild_parameter_with_state", "_rebuild_device_tensor_from_numpy",
+     "_rebuild_device_tensor_from_cpu_tensor", "_rebuild_xla_tensor", "Parameter",
+     "restore_type_tag", "build_tensorlist", "set", "frozenset", "deque", "list", "tuple"});
 
 /// The attributes of a torch.nn.Module that state_dict() leaves out of a name.
 bool is_module_table(std::string_view key) {
