@@ -17,3 +17,8 @@ target_link_libraries(daemon_test PRIVATE harness nlohmann_json::nlohmann_json)
 set_source_files_properties(change_test.cc PROPERTIES
   COMPILE_DEFINITIONS FAULTY_FS="${PROJECT_BINARY_DIR}/tests/faulty_fs")
 add_dependencies(daemon_test faulty_fs)
+
+tensord_test(upstream upstream_test.cc ../support/relay.cc)
+target_link_libraries(upstream_test PRIVATE harness)
+set_source_files_properties(upstream_test.cc PROPERTIES
+  COMPILE_DEFINITIONS TENSORD_FIXTURES="${PROJECT_SOURCE_DIR}/tests/format/fixtures")

@@ -23,14 +23,6 @@ std::string outcome(const std::function<void()>& action) {
   return "";
 }
 
-/// Writes NAME.pem and NAME.key: a certificate for loopback that is its own authority.
-void make_certificate(const std::string& name) {
-  REQUIRE(run({"openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256",
-               "-nodes", "-subj", "/CN=" + fs::path(name).filename().native(), "-addext",
-               "subjectAltName=IP:127.0.0.1", "-keyout", name + ".key", "-out", name + ".pem"})
-              .code == 0);
-}
-
 }  // namespace
 
 TEST_CASE("the socket admits its user, and a named group" * doctest::skip(geteuid() != 0)) {

@@ -40,4 +40,13 @@ inline std::string bytes_of(const Tensor& tensor) {
   return {reinterpret_cast<const char*>(tensor.bytes().data()), tensor.bytes().size()};
 }
 
+/// Writes NAME.pem and NAME.key: a certificate for loopback that is its own authority.
+inline void make_certificate(const std::string& name) {
+  REQUIRE(
+      run({"openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256",
+           "-nodes", "-subj", "/CN=" + std::filesystem::path(name).filename().native(), "-addext",
+           "subjectAltName=IP:127.0.0.1", "-keyout", name + ".key", "-out", name + ".pem"})
+          .code == 0);
+}
+
 }  // namespace tensord::test
