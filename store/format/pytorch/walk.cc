@@ -152,7 +152,8 @@ class Walk {
     } else if (function == "_reconstructor") {  // (class, base class, the base's value)
       visit(arguments[2]);
     } else if (function == "OrderedDict" && !arguments[0].items().empty()) {  // Python 2's form.
-      for (const Value& pair : arguments[0].items()) child({pair[0], 0}, pair[1]);
+      const Value pairs = arguments[0];
+      for (const Value& pair : pairs.items()) child({pair[0], 0}, pair[1]);
     } else if (function == "Counter" || function == "OrderedDict" || function == "dict") {
       visit(arguments[0]);
     } else {
