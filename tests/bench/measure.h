@@ -29,17 +29,20 @@ inline void touch(std::span<const Tensor> tensors) {
   for (const Tensor& tensor : tensors) touch(tensor.bytes());
 }
 
-/// The sum of all the 16-bit words, which NumPy can compute too, in any order of the tensors.
+/// The sum of all the 16-bit words, which is the same in any order of the tensors.
+inline std::uint64_t digest(std::span<const std::byte> bytes) {
+  std::uint64_t sum = 0;
+  for (std::size_t i = 0; i < bytes.size() / 2; ++i) {
+    std::uint16_t word = 0;
+    std::memcpy(&word, &bytes[2 * i], sizeof(word));
+    sum += word;
+  }
+  return sum;
+}
+
 inline std::uint64_t digest(std::span<const Tensor> tensors) {
   std::uint64_t sum = 0;
-  for (const Tensor& tensor : tensors) {
-    const std::span<const std::byte> bytes = tensor.bytes();
-    for (std::size_t at = 0; at + 1 < bytes.size(); at += 2) {
-      std::uint16_t word = 0;
-      std::memcpy(&word, &bytes[at], sizeof(word));
-      sum += word;
-    }
-  }
+  for (const Tensor& tensor : tensors) sum += digest(tensor.bytes());
   return sum;
 }
 

@@ -40,3 +40,11 @@ endforeach()
 tensord_fuzzer(hdf5 hdf5_fuzzer.cc)
 target_link_libraries(hdf5_fuzzer PRIVATE fuzz_reader)
 add_dependencies(fuzzers tensord-hdf5)
+
+foreach(library IN ITEMS tensord_proto tensord_service)
+  target_compile_options(${library} PRIVATE -fsanitize=fuzzer-no-link)
+endforeach()
+tensord_fuzzer(local local_fuzzer.cc)
+target_link_libraries(local_fuzzer PRIVATE tensord_service)
+target_compile_definitions(local_fuzzer PRIVATE
+  TENSORD_CHECKPOINT="${PROJECT_SOURCE_DIR}/tests/format/fixtures/plain.safetensors")

@@ -1,0 +1,1 @@
+"""The benchmark. `./dev bench` runs it, and docs/performance.md describes the method."""

@@ -1,0 +1,24 @@
+// What the machine itself can do, with nothing of tensord's in the way. Each returns seconds.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace tensord::test {
+
+/// Copies a cached file into fresh huge pages, on every core.
+double copy_to_huge_pages(const std::string& path);
+
+/// Reads a file with O_DIRECT on eight threads, into buffers that are reused.
+double read_direct(const std::string& path);
+
+/// Reads a file from start to end on one thread.
+double read_sequential(const std::string& path);
+
+/// Sends a cached file from one process to another over loopback TCP, into fresh huge pages.
+double send_over_tcp(const std::string& path);
+
+/// One exchange of a small message between two processes on a Unix socket, as a mean.
+double unix_round_trip();
+
+}  // namespace tensord::test

@@ -1,0 +1,177 @@
+// Usage: tensord-soak [SECONDS [SEED]]
+//
+// 32 workers on both transports ask for random tensors under a budget of a quarter of the working
+// set, while workers are killed and files are replaced. Every result is checked, and so is that the
+// daemon ends with the descriptors, mappings and memory that it began with.
+#include <fmt/core.h>
+#include <sys/mman.h>
+
+#include <atomic>
+#include <deque>
+#include <random>
+#include <thread>
+
+#include "store/tensor/text.h"
+#include "tests/support/daemon.h"
+
+namespace tensord::test {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+constexpr int kWorkers = 32;
+constexpr int kFiles = 8;
+
+/// In memory that all the processes share.
+struct Tally {
+  std::atomic<std::uint64_t> tensors;
+  std::atomic<std::uint64_t> bytes;
+  std::atomic<std::uint64_t> refused_for_change;
+  std::atomic<std::uint64_t> refused_for_memory;
+};
+
+/// A file's seed is also the length of its tensor "seed", so its index says what its values must
+/// be.
+std::vector<Spec> contents(std::int64_t seed) {
+  std::vector<Spec> tensors{{"seed", DType::u8, {8 * seed}}};
+  for (int i = 0; i < 24; ++i)
+    tensors.push_back({fmt::format("t{}", i), DType::bf16, {64, 8 << i % 12}});
+  return tensors;
+}
+
+std::vector<Tensor> ask(const Checkpoint& checkpoint, std::mt19937& random,
+                        const CallOptions& call) {
+  const DType dtype = random() % 2 ? DType::f32 : DType::bf16;
+  const std::string name = fmt::format("t{}", random() % 24);
+  // A sample's first rows are a sample too.
+  switch (random() % 4) {
+    case 0: return checkpoint.load({.dtype = dtype, .include = {name + "*"}}, {.call = call});
+    case 1: return {checkpoint.get(name, {.dtype = dtype, .shard = Shard{0, 0, 3}, .call = call})};
+    default: return {checkpoint.get(name, {.dtype = dtype, .call = call})};
+  }
+}
+
+/// Runs until it is killed. Any wrong byte, unexpected error or hang ends it.
+void work(const std::string& endpoint, std::uint32_t seed, Tally& tally) {
+  std::mt19937 random(seed);
+  const Client client = Client::connect(endpoint);
+  std::deque<std::pair<Tensor, std::uint64_t>> kept;
+  while (true) {
+    const CallOptions call{.deadline = Clock::now() + 60s};
+    try {
+      const Checkpoint checkpoint = client.open(std::to_string(random() % kFiles), {.call = call});
+      const std::uint64_t version = checkpoint.info("seed", call).shape[0] / 8;
+      for (std::uint32_t left = 1 + random() % 8; left > 0; --left) {
+        for (Tensor& tensor : ask(checkpoint, random, call)) {
+          require(is_sample(tensor, version), tensor.name() + " is right");
+          ++tally.tensors;
+          tally.bytes += tensor.bytes().size();
+          if (random() % 8 == 0)
+            tensor.mutable_bytes()[0] ^= std::byte{1};
+          else if (random() % 8 == 0)
+            kept.emplace_back(std::move(tensor), version);
+        }
+      }
+    } catch (const Error& error) {
+      const bool is_change =
+          error.code() == ErrorCode::changed || error.code() == ErrorCode::bad_checkpoint;
+      if (!is_change && error.code() != ErrorCode::out_of_memory) throw;
+      ++(is_change ? tally.refused_for_change : tally.refused_for_memory);
+      std::this_thread::sleep_for(5ms);
+    }
+    for (; kept.size() > random() % 2; kept.pop_front()) {
+      require(is_sample(kept.front().first, kept.front().second),
+              "a tensor in hand stays as it was");
+    }
+  }
+}
+
+struct Footprint {
+  explicit Footprint(const Daemon& daemon, const TempDir& root)
+      : descriptors(descriptors_of(daemon.pid())),
+        mappings(mappings_of(daemon.pid(), root.path()) + mappings_of(daemon.pid(), "memfd:")),
+        resident(memory_of(daemon.pid(), "RssAnon")) {}
+
+  std::string text() const {
+    return fmt::format("{} descriptors, {} mappings of files and segments, {} private", descriptors,
+                       mappings, human_bytes(resident));
+  }
+
+  std::size_t descriptors;
+  std::size_t mappings;
+  std::uint64_t resident;
+};
+
+void soak(std::chrono::seconds length, std::uint32_t seed) {
+  auto& tally =
+      *new (mmap(nullptr, sizeof(Tally), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0))
+          Tally{};
+  const TempDir root;
+  std::int64_t versions = 0;
+  for (int i = 0; i < kFiles; ++i, ++versions)
+    write_sample(root / std::to_string(i), contents(versions), versions);
+  // Each file is asked for as bf16 and as f32.
+  const std::uint64_t working_set = std::filesystem::file_size(root / "0") * 3 * kFiles;
+  Daemon daemon({root.path(), "--cache-size", std::to_string(working_set / 4)}, {.grpc = true});
+  const Footprint before(daemon, root);
+
+  std::mt19937 random(seed);
+  std::vector<std::optional<Process>> workers(kWorkers);
+  const auto start = [&](std::size_t i) {
+    const std::uint32_t own_seed = random();
+    workers[i].emplace([&] { work(i % 2 ? daemon.remote() : daemon.local(), own_seed, tally); });
+  };
+  for (std::size_t i = 0; i < workers.size(); ++i) start(i);
+  int kills = 0;
+  for (const auto end = Clock::now() + length; Clock::now() < end;) {
+    std::this_thread::sleep_for(1ms * (random() % 200));
+    require(daemon.is_running(), "the daemon lives");
+    for (auto& worker : workers) require(worker->is_running(), "no worker fails");
+    const std::string file = root / std::to_string(random() % kFiles);
+    if (random() % 2) {
+      start(random() % kWorkers);
+      ++kills;
+      continue;
+    }
+    ++versions;
+    (random() % 2 ? write_sample : replace_sample)(file, contents(versions), versions);
+  }
+  workers.clear();
+
+  fmt::print(
+      "{} s, {} workers, budget {} of {}: {} tensors ({}) checked, {} kills, {} files replaced, {} "
+      "evictions\n"
+      "refused: {} for a changed file, {} for memory\n",
+      length.count(), kWorkers, human_bytes(working_set / 4), human_bytes(working_set),
+      with_commas(tally.tensors), human_bytes(tally.bytes), kills, versions - kFiles,
+      with_commas(daemon.stat("evictions_total")), with_commas(tally.refused_for_change),
+      with_commas(tally.refused_for_memory));
+  require(tally.tensors > tally.refused_for_change + tally.refused_for_memory,
+          "most requests succeed");
+
+  // With its files gone, the daemon must let go of everything by itself.
+  for (int i = 0; i < kFiles; ++i) std::filesystem::remove(root / std::to_string(i));
+  const bool is_back = eventually([&] {
+    const Footprint now(daemon, root);
+    return now.descriptors <= before.descriptors && now.mappings == before.mappings &&
+           (kIsSanitised || now.resident < before.resident + (16 << 20));
+  });
+  fmt::print("before: {}\nafter:  {}\n", before.text(), Footprint(daemon, root).text());
+  require(is_back && daemon.stat("cached_bytes") == 0, "the daemon returns to where it began");
+  require(daemon.stop() == 0, "the daemon stops cleanly");
+}
+
+}  // namespace
+}  // namespace tensord::test
+
+int main(int argc, char** argv) {
+  try {
+    tensord::test::soak(std::chrono::seconds(argc > 1 ? std::stoi(argv[1]) : 600),
+                        argc > 2 ? std::stoi(argv[2]) : 1);
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "soak: {}\n", error.what());
+    return 1;
+  }
+  return 0;
+}

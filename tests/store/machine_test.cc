@@ -1,0 +1,35 @@
+#include "store/os/machine.h"
+
+#include "tests/support/expect.h"
+#include "tests/support/sample.h"
+
+namespace tensord::test {
+
+TEST_CASE("the budget is 80% of the lesser of RAM and a cgroup's limit, less shared memory") {
+  const TempDir root;
+  write_file(root / "proc/meminfo",
+             "MemTotal:  1000 kB\nMemAvailable: 900 kB\nShmem: 100 kB\nShmemHugePages: 7 kB\n");
+  CHECK(MemoryGauge(root.path()).read().default_budget() == 700 << 10);
+
+  SUBCASE("cgroup v2, where the limit is an ancestor's") {
+    write_file(root / "proc/self/cgroup", "0::/pod/container\n");
+    write_file(root / "sys/fs/cgroup/pod/container/memory.max", "max\n");
+    write_file(root / "sys/fs/cgroup/pod/memory.max", "500000\n");
+    write_file(root / "sys/fs/cgroup/pod/memory.current", "300000\n");
+    write_file(root / "sys/fs/cgroup/pod/memory.stat",
+               "shmem 30000\ninactive_file 50000\nactive_file 10000\n");
+  }
+  SUBCASE("cgroup v1, of which a container sees only its own") {
+    write_file(root / "proc/self/cgroup", "5:cpu:/a\n4:memory:/docker/1\n0::/\n");
+    write_file(root / "sys/fs/cgroup/memory/memory.limit_in_bytes", "500000\n");
+    write_file(root / "sys/fs/cgroup/memory/memory.usage_in_bytes", "300000\n");
+    write_file(root / "sys/fs/cgroup/memory/memory.stat",
+               "shmem 1\ntotal_shmem 30000\ntotal_inactive_file 60000\n");
+  }
+  const MemoryState state = MemoryGauge(root.path()).read();
+  CHECK(state.default_budget() == 370'000);
+  CHECK(state.available == 260'000);
+  CHECK(state.spare() == 210'000);
+}
+
+}  // namespace tensord::test
