@@ -40,7 +40,9 @@ void prepare_process() {
   std::signal(SIGPIPE, SIG_IGN);
   // Stream buffers are reused from the heap instead of being mapped and faulted in each time.
   mallopt(M_MMAP_THRESHOLD, 4 << 20);
-  mallopt(M_TRIM_THRESHOLD, 16 << 20);
+  // An idle daemon keeps up to the threshold in each arena but the first.
+  mallopt(M_TRIM_THRESHOLD, 4 << 20);
+  mallopt(M_ARENA_MAX, 4);
 }
 
 StoreOptions store_options(const Config& config) {

@@ -28,7 +28,9 @@ def main() -> None:
             stage = Stage(stack, results)
             for case, models in CASES.items():
                 for model in models:
-                    if case.__name__ in (options.cases or names) and model in (options.model or models):
+                    if case.__name__ in (options.cases or names) and model in (
+                        options.model or models
+                    ):
                         print(f"{case.__name__}, {model}", file=sys.stderr)
                         case(stage, model)
     finally:

@@ -45,7 +45,10 @@ def f32(stage: Stage, model: str) -> None:
         )
     add = partial(stage.results.add, model=model, times=times)
     add("Later worker, f32", ours="later", rival=FLOAT, target=12)
-    for case, ours in (("First worker, f32", "first"), ("The same, one tensor at a time", "single")):
+    for case, ours in (
+        ("First worker, f32", "first"),
+        ("The same, one tensor at a time", "single"),
+    ):
         add(case, ours=ours, rival=f"{FLOAT}/default", target=4)
         add(case, ours=ours, rival=f"{FLOAT}/huge pages", target=1)
     add("Embedded, f32", ours="embedded", rival=FLOAT, target=None)
@@ -259,7 +262,13 @@ def others(stage: Stage, model: str) -> None:
             server = Path(package.origin or "").parent / "bdist/vineyardd"
             socket = stage.scratch / f"vineyard-{model}"
             size = 3 * path.stat().st_size
-            command = [server, "--meta=local", "--rpc=false", f"--socket={socket}", f"--size={size}"]
+            command = [
+                server,
+                "--meta=local",
+                "--rpc=false",
+                f"--socket={socket}",
+                f"--size={size}",
+            ]
             stack.enter_context(running(command, stderr=subprocess.DEVNULL))
             wait_until(socket.exists)
             for source in (path, stage.tiny):

@@ -25,7 +25,8 @@ Fd open_file(const std::string& path, int flags = 0) {
 }
 
 Mapping map_file(const std::string& path) {
-  Mapping mapping(open_file(path).get(), 0, std::filesystem::file_size(path), Mapping::Access::read);
+  Mapping mapping(open_file(path).get(), 0, std::filesystem::file_size(path),
+                  Mapping::Access::read);
   mapping.advise(0, mapping.bytes().size(), MADV_HUGEPAGE);
   return mapping;
 }
@@ -37,7 +38,8 @@ void in_steps(unsigned threads, std::uint64_t size, const Step& step) {
   std::vector<std::jthread> all(threads);
   for (std::jthread& thread : all) {
     thread = std::jthread([&] {
-      for (std::uint64_t at = 0; (at = next.fetch_add(kStep)) < size;) step(at, std::min(kStep, size - at));
+      for (std::uint64_t at = 0; (at = next.fetch_add(kStep)) < size;)
+        step(at, std::min(kStep, size - at));
     });
   }
 }
@@ -47,7 +49,8 @@ double read_through(const std::string& path, unsigned threads, int flags) {
   const Fd file = open_file(path, flags);
   in_steps(threads, std::filesystem::file_size(path), [&](std::uint64_t at, std::uint64_t size) {
     thread_local const auto buffer = allocate_private(kStep);
-    require(pread(file.get(), buffer.get(), kStep, at) == static_cast<ssize_t>(size), "the file is read");
+    require(pread(file.get(), buffer.get(), kStep, at) == static_cast<ssize_t>(size),
+            "the file is read");
   });
   return watch.seconds();
 }
@@ -107,7 +110,8 @@ double unix_round_trip() {
   const Fd far(ends[1]);
   std::array<char, 64> message{};
   const Process echo([&] {
-    while (recv(far.get(), message.data(), message.size(), 0) > 0) send(far.get(), message.data(), message.size(), 0);
+    while (recv(far.get(), message.data(), message.size(), 0) > 0)
+      send(far.get(), message.data(), message.size(), 0);
   });
   const Stopwatch watch;
   for (int i = 0; i < kTrips; ++i) {

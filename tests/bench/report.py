@@ -53,7 +53,9 @@ def chart(results: Results, model: str) -> str:
 
     colours = dict(zip(INTERFACES, ("#1f5fa8", "#d98a1f"), strict=True))
     parts = [box(0, 0, 880, height, "#fff")]
-    parts.append(text(10, 20, f"Speed against the rival, on the model '{model}'. | marks the target."))
+    parts.append(
+        text(10, 20, f"Speed against the rival, on the model '{model}'. | marks the target.")
+    )
     parts += [text(740 + 50 * i, 20, name, fill=colours[name]) for i, name in enumerate(INTERFACES)]
     for ratio in (0.1, 1, 10, 100):
         parts.append(box(x(ratio), top - 4, 1, height - top, "#ccc"))

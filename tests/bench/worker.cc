@@ -30,7 +30,8 @@ std::vector<Tensor> load(const Words& words) {
   Words names = checkpoint.names();
   if (mode == "shuffled") std::shuffle(names.begin(), names.end(), std::mt19937(1));
   std::vector<Tensor> tensors;
-  for (const std::string& name : names) tensors.push_back(checkpoint.get(name, {.dtype = filter.dtype}));
+  for (const std::string& name : names)
+    tensors.push_back(checkpoint.get(name, {.dtype = filter.dtype}));
   return tensors;
 }
 
@@ -93,7 +94,8 @@ double run_job(const Words& words, std::vector<Tensor>& kept) {
   } else {
     const Checkpoint checkpoint = Client::connect(words.at(1)).open(words.at(2));
     if (job == "get-once") touch(kept = {checkpoint.get(words.at(3))});
-    require(job == "get-once" || (job == "list" && !checkpoint.names().empty()), "the job is known");
+    require(job == "get-once" || (job == "list" && !checkpoint.names().empty()),
+            "the job is known");
     return watch.seconds();
   }
   return watch.seconds();
