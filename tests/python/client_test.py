@@ -53,11 +53,16 @@ def test_warming_and_managing(daemon, root):
     assert checkpoint.warm(dtype="f32", progress=lambda *sizes: reports.append(sizes)) == 24
     assert reports[-1] == (24, 24)
     assert client.stats()["cached_bytes"] > before["cached_bytes"]
-    with pytest.raises(ZeroDivisionError):
-        checkpoint.warm(progress=lambda done, total: 1 / 0)
     (file,) = client.files()
     assert (file.aliases, file.tensors, file.version) == (["current"], 1, checkpoint.version)
     assert client.unload("current") == file.decoded_bytes > 0
+
+
+def test_what_a_callback_raises_comes_out(client, root):
+    checkpoint = client.open(save(root / "m.safetensors", ONES))
+    with pytest.raises(ZeroDivisionError):
+        checkpoint.warm(progress=lambda done, total: 1 / 0)
+    assert checkpoint.get("w").all()
 
 
 def test_a_pickled_checkpoint_is_the_same_version(daemon, root):

@@ -50,15 +50,21 @@ def from_pretrained(
         client: By default, `tensord.connect()`.
         options: These and the other arguments are as in `model_class.from_pretrained`.
     """
+    for option in ("variant", "gguf_file"):
+        if options.get(option):
+            raise InvalidArgumentError(f"{option}= does not apply. Name the file with checkpoint=.")
     folder = _find_folder(name_or_path, revision, cache_dir, subfolder)
     if checkpoint is None:
         checkpoint = open_path(folder, client)
     elif not isinstance(checkpoint, Checkpoint):
         checkpoint = (client or connect()).open(checkpoint)
-    if config is None:
+    if not isinstance(config, transformers.PreTrainedConfig):
         reader = getattr(model_class, "config_class", None) or transformers.AutoConfig
         config, options = reader.from_pretrained(
-            folder, return_unused_kwargs=True, trust_remote_code=trust_remote_code, **options
+            config or folder,
+            return_unused_kwargs=True,
+            trust_remote_code=trust_remote_code,
+            **options,
         )
         options.pop("trust_remote_code", None)
         options.pop("name_or_path", None)

@@ -103,6 +103,8 @@ def test_the_daemon_knows_the_weights_by_another_name(daemon, root, tmp_path):
     model = from_pretrained(transformers.AutoModel, tmp_path, checkpoint="llama", dtype="f32")
     assert_same_weights(model, transformers.AutoModel.from_pretrained(folder, dtype=torch.float32))
     assert private_names(model) == []
+    with pytest.raises(ValueError, match="checkpoint="):
+        from_pretrained(AutoModelForCausalLM, folder, variant="fp16")
     with pytest.raises(FileNotFoundError, match="hf download"):
         from_pretrained(AutoModelForCausalLM, "nobody/nothing", cache_dir=tmp_path)
 
