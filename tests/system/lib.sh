@@ -19,7 +19,7 @@ at_exit() { undo=("$(printf '%q ' "$@")" "${undo[@]}"); }
 finish() {
   local status=$? pid command
   set +e
-  for pid in "${started[@]}"; do stop "$pid" KILL; done
+  for pid in "${started[@]}"; do stop "$pid"; done
   for command in "${undo[@]}"; do eval "$command"; done
   ((status == 0)) || tail -n 15 "$work"/*.log 2>/dev/null
   rm -rf --one-file-system "$work"
@@ -79,7 +79,7 @@ within() {
 # start NAME PROGRAM...: runs it in the background, logging to $work/NAME.log. Its pid is $!.
 start() {
   "${@:2}" >>"$work/$1.log" 2>&1 &
-  started+=($!)
+  started=($! "${started[@]}")
 }
 
 # await PID: waits for what `start` started, and returns its status.
@@ -91,9 +91,12 @@ await() {
   wait "$1" 2>/dev/null
 }
 
+has_ended() { ! kill -0 "$1"; }
+
 # stop PID [SIGNAL]
 stop() {
   kill "-${2:-TERM}" "$1" 2>/dev/null || true
+  within 15 has_ended "$1" || kill -KILL "$1"
   await "$1" || true
 }
 
