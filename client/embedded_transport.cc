@@ -59,8 +59,10 @@ class EmbeddedTransport final : public Transport {
     EmbeddedExchange exchange(poll, on_reply);
     try {
       service_->call(method, request, {getpid(), "embedded", true, true}, exchange);
-    } catch (const Error&) {
+    } catch (const Error& error) {
       if (exchange.thrown) std::rethrow_exception(exchange.thrown);
+      // The next call then maps the file afresh.
+      if (error.code() == ErrorCode::io) service_->store().catalog.sweep();
       throw;
     }
   }

@@ -33,6 +33,8 @@ spdlog::level::level_enum to_spdlog(Level level) {
 }  // namespace
 
 void start_logging(const std::string& level, const std::string& format) {
+  // gRPC's own lines would be in neither format.
+  if (level != "debug") setenv("GRPC_VERBOSITY", "NONE", /*replace=*/0);
   auto formatter = std::make_unique<spdlog::pattern_formatter>();
   formatter->add_flag<JsonText>('*').set_pattern(
       format == "json" ? R"({"time":"%Y-%m-%dT%T.%e%z","level":"%l","message":%*})"

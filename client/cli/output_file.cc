@@ -59,9 +59,16 @@ OutputFile::~OutputFile() {
 }
 
 void OutputFile::write(std::span<const std::byte> bytes) {
+  position_ += bytes.size();
   if (pending_.size() + bytes.size() > kBufferBytes) flush();
   if (bytes.size() > kBufferBytes) return write_all(file_.get(), bytes, what_);
   pending_.insert(pending_.end(), bytes.begin(), bytes.end());
+}
+
+void OutputFile::seek(std::uint64_t offset) {
+  if (std::exchange(position_, offset) == offset) return;
+  flush();
+  if (lseek(file_.get(), static_cast<off_t>(offset), SEEK_SET) < 0) fail_system(what_);
 }
 
 void OutputFile::flush() {

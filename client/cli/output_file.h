@@ -21,6 +21,7 @@ class OutputFile {
 
   void write(std::span<const std::byte> bytes);
   void write(std::string_view text) { write(std::as_bytes(std::span(text))); }
+  void seek(std::uint64_t offset);
   void commit();
 
  private:
@@ -31,6 +32,7 @@ class OutputFile {
   std::string what_;
   Fd file_;
   bool has_name_ = false;
+  std::uint64_t position_ = 0;
   std::vector<std::byte> pending_;
 };
 

@@ -3,6 +3,9 @@
 #include <fmt/ranges.h>
 #include <openssl/evp.h>
 
+#include <algorithm>
+#include <numeric>
+
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
 #include "client/cli/output_file.h"
@@ -35,13 +38,28 @@ std::uint64_t stream(const Context& context, const Checkpoint& checkpoint, const
   return total;
 }
 
+/// Where each tensor starts among the data. The widest elements go first, so that all are aligned.
+std::vector<std::uint64_t> lay_out(const std::vector<TensorInfo>& tensors) {
+  std::vector<std::size_t> order(tensors.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](std::size_t i) {
+    const DTypeInfo& type = info(tensors[i].dtype);
+    return type.block_bytes / type.block_length;
+  });
+  std::vector<std::uint64_t> offsets(tensors.size());
+  std::uint64_t end = 0;
+  for (const std::size_t i : order) offsets[i] = std::exchange(end, end + size_of(tensors[i]));
+  return offsets;
+}
+
 /// The length, and then the JSON, padded so that the data starts aligned.
 std::string safetensors_header(const std::vector<TensorInfo>& tensors,
+                               const std::vector<std::uint64_t>& offsets,
                                std::map<std::string, std::string> metadata) {
   metadata.try_emplace("format", "pt");  // transformers looks for it.
   std::string text = R"({"__metadata__":)" + nlohmann::json(metadata).dump();
-  std::uint64_t offset = 0;
-  for (const TensorInfo& tensor : tensors) {
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const TensorInfo& tensor = tensors[i];
     const auto dtype = safetensors_name(tensor.dtype);
     if (!dtype || tensor.name == "__metadata__") {
       fail(ErrorCode::unsupported, "safetensors cannot hold {}, which is {}. {}",
@@ -49,10 +67,9 @@ std::string safetensors_header(const std::vector<TensorInfo>& tensors,
            info(tensor.dtype).kind == DTypeKind::quantised ? "Add --dtype f32, f16 or bf16."
                                                            : "Leave it out with --exclude.");
     }
-    const std::uint64_t begin = std::exchange(offset, offset + size_of(tensor));
-    text +=
-        fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
-                    Json(tensor.name).dump(), *dtype, fmt::join(tensor.shape, ","), begin, offset);
+    text += fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
+                        Json(tensor.name).dump(), *dtype, fmt::join(tensor.shape, ","), offsets[i],
+                        offsets[i] + size_of(tensor));
   }
   text += '}';
   text.append(63 - (text.size() + 7) % 64, ' ');
@@ -89,15 +106,22 @@ void export_checkpoint(const Context& context) {
   const auto& skipped = checkpoint.skipped(context.call);
   OutputFile file(context.arguments.output, checkpoint);
   std::size_t count = 0;
+  std::vector<std::uint64_t> next;  // Where each tensor's next piece goes in the file.
   const auto start = [&](const std::vector<TensorInfo>& tensors) {
     count = tensors.size();
     if (count == 0 && !checkpoint.tensors().empty()) {
       fail(ErrorCode::invalid_argument, "--include and --exclude leave no tensor to export");
     }
-    file.write(safetensors_header(tensors, metadata));
+    next = lay_out(tensors);
+    const std::string header = safetensors_header(tensors, next, metadata);
+    file.write(header);
+    for (std::uint64_t& offset : next) offset += header.size();
   };
-  const std::uint64_t bytes = stream(context, checkpoint, "exporting",
-                                     {start, [&](std::size_t, Bytes data) { file.write(data); }});
+  const auto write = [&](std::size_t tensor, Bytes data) {
+    file.seek(std::exchange(next[tensor], next[tensor] + data.size()));
+    file.write(data);
+  };
+  const std::uint64_t bytes = stream(context, checkpoint, "exporting", {start, write});
   file.commit();
   warn_of_skipped(skipped);
   context.report({{"output", context.arguments.output},

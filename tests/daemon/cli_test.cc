@@ -94,7 +94,7 @@ TEST_CASE_FIXTURE(Cli, "load, warm, evict and unload manage the daemon") {
 TEST_CASE_FIXTURE(Cli, "export writes safetensors whole, and never over its source") {
   out({"export", "model", "-o", root / "out", "--dtype", "f32", "--exclude", "层*"});
   const Checkpoint exported = open("out");
-  CHECK(exported.names() == Words{"w", "n"});
+  CHECK(exported.names() == Words{"n", "w"});  // The widest first, so that all are aligned.
   CHECK(exported.info("w").dtype == DType::f32);
   CHECK(is_sample(exported.get("w")));
   CHECK(bytes_of(exported.get("n")) == sample_bytes(tensors[2]));
