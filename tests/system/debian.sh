@@ -20,7 +20,9 @@ in_root() {
   local flags=(--ro-bind /etc/resolv.conf /etc/resolv.conf --setenv DEBIAN_FRONTEND noninteractive
     --ro-bind /etc/ssl/certs/ca-certificates.crt /run/host-ca.crt --setenv PIP_CERT /run/host-ca.crt)
   if [[ -n ${TENSORD_CCACHE:-} ]]; then
+    # ccache takes another language for another compilation.
     flags+=(--bind "$TENSORD_CCACHE" /run/ccache --setenv CCACHE_DIR /run/ccache
+      --setenv LANG "${LANG:-}"
       --setenv CCACHE_MAXSIZE "$(ccache --get-config max_size)")
   fi
   "${sandbox[@]}" "$1" "${flags[@]}" "${@:2}"
