@@ -1,5 +1,6 @@
 #include "store/build.h"
 
+#include <algorithm>
 #include <deque>
 #include <exception>
 #include <list>
@@ -15,8 +16,8 @@
 namespace tensord {
 namespace {
 
-/// How far the reading may run ahead of the decoding, in pieces for each thread.
-constexpr std::size_t kLead = 4;
+/// How far the reading may run ahead of the decoding, in pieces: several segments' worth.
+constexpr std::size_t kLead = 256;
 
 /// Threads that are helping some build. All builds together get one for each further core.
 std::atomic<unsigned> busy_helpers = 0;
@@ -31,6 +32,8 @@ struct Job {
   std::optional<SegmentWriter> writer;
   /// Its unwritten pieces, and one more until the reader has queued the last.
   std::atomic<std::size_t> unfinished = 1;
+  /// The threads at work on it. The builder's lock guards this.
+  std::size_t writers = 0;
 };
 
 struct Task {
@@ -82,7 +85,7 @@ class Builder {
       if (total_ > order.snapshot->grain().piece * (helpers_.size() + 1)) add_helper();
       order.snapshot->prefetch(piece, poll_);
       ++job.unfinished;
-      if (enqueue({&job, std::move(piece)}) > kLead * (helpers_.size() + 1))
+      if (enqueue({&job, std::move(piece)}) > (helpers_.empty() ? 0 : kLead))
         work_once(false, poll_);
     }
     finish_piece(job);
@@ -124,12 +127,17 @@ class Builder {
     std::unique_lock lock(mutex_);
     if (wait) changed_.wait(lock, [&] { return !queue_.empty() || queue_ended_; });
     if (queue_.empty()) return false;
-    const Task task = std::move(queue_.front());
-    queue_.pop_front();
+    // Writes to one memory file take turns, so threads keep to different segments if they can.
+    auto next = std::ranges::find(queue_, 0, [](const Task& task) { return task.job->writers; });
+    if (next == queue_.end()) next = queue_.begin();
+    const Task task = std::move(*next);
+    queue_.erase(next);
+    ++task.job->writers;
     ++working_;
     lock.unlock();
     const AtExit done([&] {
       lock.lock();
+      --task.job->writers;
       if (--working_ == 0 && queue_ended_) changed_.notify_all();
     });
 
