@@ -13,7 +13,13 @@ add_library(tensord_service STATIC
   tensor_calls.cc)
 target_link_libraries(tensord_service PUBLIC tensord_store tensord_proto)
 
+add_custom_command(
+  OUTPUT health.pb.cc health.pb.h
+  COMMAND ${PROTOC} -I ${CMAKE_CURRENT_SOURCE_DIR} --cpp_out . health.proto
+  DEPENDS health.proto)
+
 add_executable(tensord
+  ${CMAKE_CURRENT_BINARY_DIR}/health.pb.cc
   config.cc
   daemon.cc
   grpc_server.cc
