@@ -31,18 +31,17 @@ void Origin::note_contact() {
   outage_.reset();
 }
 
-// A refused connection fails at once, and can be tried by everyone. A dead link takes seconds to
-// show, which the requests that come right after are spared.
-void Origin::note_failure(Clock::time_point silent_since, const std::string& cause) {
+void Origin::note_failure(Clock::time_point attempted, const std::string& cause) {
   const auto now = Clock::now();
   const std::lock_guard lock(mutex_);
-  outage_ = Outage{outage_ ? outage_->since : silent_since, now,
-                   now + (now - silent_since > 1s ? 500ms : 0ms), cause};
+  const bool is_silent = now - attempted > 1s || (outage_ && outage_->is_silent);
+  outage_ = Outage{outage_ ? outage_->since : attempted, now, is_silent, cause};
 }
 
 void Origin::try_once(const Poll& poll, const Attempt& attempt) {
   auto heard = Clock::now();
-  if (const auto known = outage(); known && heard < known->presumed_until) {
+  // Those who queued behind a request that has just failed are spared the same long wait.
+  if (const auto known = outage(); known && known->is_silent && heard - known->confirmed < 500ms) {
     throw Disconnected(known->cause);
   }
   const auto progressed = [&] {
@@ -65,12 +64,21 @@ void Origin::try_once(const Poll& poll, const Attempt& attempt) {
 }
 
 void Origin::persist(const Poll& poll, const Attempt& attempt) {
-  auto stalled_since = Clock::now();
+  const auto start = Clock::now();
+  auto stalled_since = start;
   // Only after a failure does the time count: an origin that is merely slow is waited for.
   std::optional<Disconnected> failure;
+  // A request joins an outage under way. One that comes after the timeout gets one whole attempt.
+  if (const auto known = outage(); known && start - known->since < timeout_) {
+    stalled_since = known->since;
+    failure.emplace(known->cause);
+  }
   const Poll poll_until_timeout = [&] {
     poll();
-    if (failure && Clock::now() - stalled_since >= timeout_) throw Disconnected(*failure);
+    if (!failure || Clock::now() - stalled_since < timeout_) return;
+    // A latecomer confirms nothing, or a stream of them would keep each other from ever trying.
+    if (start - stalled_since < timeout_) note_failure(Clock::now(), failure->what());
+    throw Disconnected(*failure);
   };
   const Attempt watched = [&](const Turn& turn) {
     const auto progressed = [&] {

@@ -44,14 +44,14 @@ class Origin {
   struct Outage {
     Clock::time_point since;
     Clock::time_point confirmed;
-    /// Until then, attempts fail with `cause` instead of being made.
-    Clock::time_point presumed_until;
+    /// Whether attempts take long to fail, as on a dead link, and unlike at a closed port.
+    bool is_silent;
     std::string cause;
   };
 
   std::optional<Outage> outage();
   void note_contact();
-  void note_failure(Clock::time_point silent_since, const std::string& cause);
+  void note_failure(Clock::time_point attempted, const std::string& cause);
 
   Link link_;
   const Clock::duration timeout_;
