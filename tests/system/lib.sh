@@ -124,7 +124,7 @@ copy_programs() {
 # The start of a command line, which goes on with ROOT, more flags of bwrap, and a command. That
 # runs in ROOT, with mounts, processes and an environment of its own, all of which end with it.
 # shellcheck disable=SC2016
-sandbox=(sh -c 'exec bwrap --bind "$0" / --proc /proc --dev /dev --chdir / --die-with-parent \
+sandbox=(sh -c 'cd /; exec bwrap --bind "$0" / --proc /proc --dev /dev --die-with-parent \
   --unshare-pid --unshare-ipc --unshare-uts --clearenv --setenv HOME /root \
   --setenv PATH /usr/local/bin:/usr/sbin:/usr/bin "$@"')
 
