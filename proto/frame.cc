@@ -2,13 +2,11 @@
 
 #include <linux/sockios.h>
 #include <sys/ioctl.h>
-#include <sys/socket.h>
 
 #include <algorithm>
 #include <array>
 #include <chrono>
 #include <cstring>
-#include <system_error>
 #include <thread>
 
 #include "proto/method.h"
@@ -31,10 +29,6 @@ struct Header {
   std::uint32_t data_bytes;
 };
 static_assert(sizeof(Header) == 12);
-
-struct Control {
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(kMaxDescriptors * sizeof(int))> bytes;
-};
 
 /// Deals with a failed send or receive. It returns if the call should be made again.
 void handle_failure(const std::function<void()>& poll) {
@@ -74,33 +68,17 @@ void FrameChannel::send(const Frame& frame, const std::function<void()>& poll) {
   std::array<iovec, 3> parts{{{&header, sizeof(header)},
                               {const_cast<char*>(frame.message.data()), frame.message.size()},
                               {const_cast<std::byte*>(frame.data.data()), frame.data.size()}}};
-  msghdr packet{};
-  packet.msg_iov = parts.data();
-  packet.msg_iovlen = parts.size();
-  Control control{};
-  if (count > 0) {
-    limit_descriptors_in_flight(count, poll);
-    packet.msg_control = control.bytes.data();
-    packet.msg_controllen = CMSG_SPACE(count * sizeof(int));
-    cmsghdr* rights = CMSG_FIRSTHDR(&packet);
-    rights->cmsg_level = SOL_SOCKET;
-    rights->cmsg_type = SCM_RIGHTS;
-    rights->cmsg_len = CMSG_LEN(count * sizeof(int));
-    std::ranges::transform(frame.descriptors, reinterpret_cast<int*>(CMSG_DATA(rights)), &Fd::get);
-  }
+  std::vector<int> descriptors(count);
+  std::ranges::transform(frame.descriptors, descriptors.begin(), &Fd::get);
+  limit_descriptors_in_flight(count, poll);
   for (std::size_t left = sizeof(header) + frame.message.size() + frame.data.size(); left > 0;) {
-    ssize_t sent = sendmsg(socket_, &packet, MSG_NOSIGNAL);
+    const ssize_t sent = send_some(socket_, parts, descriptors);
     if (sent < 0) {
       handle_failure(poll);
       continue;
     }
     left -= sent;
-    packet.msg_controllen = 0;
-    for (iovec& part : parts) {
-      const std::size_t taken = std::min<std::size_t>(sent, part.iov_len);
-      part = {static_cast<char*>(part.iov_base) + taken, part.iov_len - taken};
-      sent -= static_cast<ssize_t>(taken);
-    }
+    descriptors.clear();
   }
 }
 
@@ -113,27 +91,14 @@ void FrameChannel::fill(std::size_t bytes, const std::function<void()>& poll) {
       end_ -= std::exchange(begin_, 0);
     }
     if (end_ == buffer_.size()) buffer_.resize(std::max(kFirstBufferBytes, 2 * end_));
-    iovec space{&buffer_[end_], buffer_.size() - end_};
-    Control control;
-    msghdr packet{};
-    packet.msg_iov = &space;
-    packet.msg_iovlen = 1;
-    packet.msg_control = control.bytes.data();
-    packet.msg_controllen = accepts_descriptors_ ? control.bytes.size() : 0;
-    const ssize_t got = recvmsg(socket_, &packet, MSG_CMSG_CLOEXEC);
+    const ssize_t got =
+        receive_some(socket_, std::as_writable_bytes(std::span(buffer_).subspan(end_)),
+                     accepts_descriptors_ ? &descriptors_ : nullptr);
     if (got == 0) throw Disconnected("the connection was closed");
     if (got < 0) {
       handle_failure(poll);
-      continue;
-    }
-    end_ += got;
-    if (const cmsghdr* rights = CMSG_FIRSTHDR(&packet)) {
-      const std::span received(reinterpret_cast<const int*>(CMSG_DATA(rights)),
-                               (rights->cmsg_len - CMSG_LEN(0)) / sizeof(int));
-      for (const int descriptor : received) descriptors_.emplace_back(descriptor);
-    }
-    if (accepts_descriptors_ && (packet.msg_flags & MSG_CTRUNC) != 0) {
-      fail_system("cannot receive shared memory", EMFILE);
+    } else {
+      end_ += got;
     }
   }
 }
@@ -162,9 +127,9 @@ Frame FrameChannel::receive(const std::function<void()>& poll) {
               header.code,
               {body, header.message_bytes},
               std::as_bytes(std::span(body + header.message_bytes, header.data_bytes))};
-  for (; frame.descriptors.size() < header.descriptors; descriptors_.pop_front()) {
-    frame.descriptors.push_back(std::move(descriptors_.front()));
-  }
+  const auto others = descriptors_.begin() + header.descriptors;
+  std::move(descriptors_.begin(), others, std::back_inserter(frame.descriptors));
+  descriptors_.erase(descriptors_.begin(), others);
   return frame;
 }
 

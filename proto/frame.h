@@ -2,14 +2,12 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <functional>
-#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
 
-#include "store/os/fd.h"
+#include "store/os/socket.h"
 #include "tensord/error.h"
 
 namespace tensord {
@@ -19,9 +17,6 @@ class Disconnected : public Error {
  public:
   explicit Disconnected(const std::string& message) : Error(ErrorCode::unavailable, message) {}
 };
-
-/// The most descriptors in a frame: few enough for a worker with a low ulimit to take at once.
-inline constexpr std::size_t kMaxDescriptors = 64;
 
 struct Frame {
   enum class Kind : std::uint8_t {
@@ -65,7 +60,7 @@ class FrameChannel {
   std::vector<char> buffer_;
   std::size_t begin_ = 0;
   std::size_t end_ = 0;
-  std::deque<Fd> descriptors_;
+  std::vector<Fd> descriptors_;
 };
 
 }  // namespace tensord

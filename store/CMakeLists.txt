@@ -12,7 +12,8 @@ add_library(tensord_tensor STATIC
   tensor/selection.cc
   tensor/slice.cc
   tensor/text.cc
-  os/fd.cc)
+  os/fd.cc
+  os/socket.cc)
 target_include_directories(tensord_tensor PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(tensord_tensor PUBLIC fmt::fmt PRIVATE hwy::hwy simdjson::simdjson)
 # A fused multiply-add would round differently from the formats' own readers.
@@ -33,6 +34,7 @@ add_library(tensord_store STATIC
   os/holds.cc
   os/machine.cc
   os/mapping.cc
+  packing.cc
   pieces.cc
   plan.cc
   roots.cc

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <boost/unordered/unordered_flat_map.hpp>
 
-#include "store/os/wait.h"
+#include "store/packing.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
 
@@ -14,24 +14,6 @@ constexpr std::uint64_t kSegmentBytes = 64 << 20;
 
 /// Below this, a request is not worth asking the machine about, nor making wait for a long batch.
 constexpr std::uint64_t kSmallRequest = 4 << 20;
-
-struct Key {
-  std::uint32_t number;
-  DType dtype;
-  std::string selection{};
-
-  static Key of(const Plan& plan) {
-    return {plan.number, plan.dtype, plan.cut ? plan.cut->selection.key() : ""};
-  }
-  bool operator==(const Key&) const = default;
-};
-
-struct KeyHash {
-  std::size_t operator()(const Key& key) const {
-    const std::size_t whole = std::size_t{key.number} << 8 | static_cast<std::size_t>(key.dtype);
-    return key.selection.empty() ? whole : whole ^ std::hash<std::string>()(key.selection);
-  }
-};
 
 }  // namespace
 
@@ -44,7 +26,7 @@ struct Cache::Shelf {
   };
 
   std::string version;
-  boost::unordered_flat_map<Key, Slot, KeyHash> slots{};
+  boost::unordered_flat_map<ResultKey, Slot> slots{};
   /// The bytes of the whole tensors that were asked for one at a time.
   std::uint64_t single_bytes = 0;
   bool is_retired = false;
@@ -53,48 +35,12 @@ struct Cache::Shelf {
 struct Cache::Resident {
   std::shared_ptr<Segment> segment;
   std::shared_ptr<Shelf> shelf;
-  std::vector<Key> keys;
+  std::vector<ResultKey> keys;
 
   bool is_unused() const {
     return segment.use_count() == 1 && segment->state() == Segment::State::ready &&
            !is_held(segment->file());
   }
-};
-
-/// Lays results out in segments, in the order of their sources.
-class Cache::Packer {
- public:
-  struct Draft {
-    std::unique_ptr<Order> order;
-    std::uint64_t used = 0;
-  };
-
-  Packer(const std::shared_ptr<const Snapshot>& snapshot, std::vector<Plan> plans,
-         std::uint64_t segment_bytes) {
-    const auto place = [&](const Plan& plan) { return snapshot->index().place(plan.number); };
-    if (!std::ranges::is_sorted(plans, {}, place)) std::ranges::stable_sort(plans, {}, place);
-    boost::unordered_flat_map<Key, bool, KeyHash> seen(plans.size());
-    for (Plan& plan : plans) {
-      if (!seen.emplace(Key::of(plan), true).second) continue;
-      if (drafts.empty() || drafts.back().used + plan.bytes() > segment_bytes) {
-        drafts.push_back({std::make_unique<Order>(Order{snapshot, {}, {}})});
-      }
-      Draft& draft = drafts.back();
-      draft.order->offsets.push_back(round_up(draft.used, kTensorAlignment));
-      draft.used = draft.order->offsets.back() + plan.bytes();
-      draft.order->plans.push_back(std::move(plan));
-    }
-  }
-
-  std::uint64_t bytes() const {
-    std::uint64_t total = 0;
-    for (const Draft& draft : drafts) {
-      total = std::min<std::uint64_t>(total + Segment::size_for(draft.used), INT64_MAX);
-    }
-    return total;
-  }
-
-  std::vector<Draft> drafts;
 };
 
 Cache::Cache(CacheOptions options)
@@ -103,7 +49,7 @@ Cache::Cache(CacheOptions options)
 Cache::~Cache() = default;
 
 std::optional<Placement> Cache::find(Shelf& shelf, const Plan& plan, bool is_single) {
-  auto found = shelf.slots.find(Key::of(plan));
+  auto found = shelf.slots.find(ResultKey::of(plan));
   std::uint64_t within = 0;
   if (found == shelf.slots.end() && plan.cut && plan.flat_start()) {
     within = byte_size(plan.dtype, *plan.flat_start());
@@ -116,35 +62,6 @@ std::optional<Placement> Cache::find(Shelf& shelf, const Plan& plan, bool is_sin
   }
   residents_.splice(residents_.end(), residents_, slot.resident);
   return Placement{slot.resident->segment, slot.offset + within};
-}
-
-// A worker that asks for one tensor at a time would get a segment for each, and run out of
-// mappings. So small tensors next to the one asked for are packed with it. They may take as many
-// bytes as have been asked for singly so far, which keeps a few gets lazy, and bounds the number
-// of segments whatever order the gets come in.
-std::vector<Plan> Cache::neighbours(const Shelf& shelf, const Snapshot& snapshot,
-                                    const Plan& plan) const {
-  const Index& index = snapshot.index();
-  const std::optional<DType> dtype =
-      plan.dtype == plan.entry->dtype ? std::nullopt : std::optional(plan.dtype);
-  std::uint64_t room =
-      std::min(shelf.single_bytes, segment_bytes_ - std::min(segment_bytes_, plan.bytes()));
-  std::vector<Plan> plans{plan};
-  for (const int direction : {1, -1}) {
-    for (std::uint32_t place = index.place(plan.number) + direction; place < index.size();
-         place += direction) {
-      Plan next = neighbour_plan(index, index.in_file_order()[place], dtype);
-      const std::uint64_t bytes = round_up(next.bytes(), kTensorAlignment);
-      // What needs unpacking can fail, and must not take a sound tensor with it.
-      if (bytes > std::min(room, snapshot.grain().neighbour) || next.entry->unpacker ||
-          next.entry->file != plan.entry->file || shelf.slots.contains(Key::of(next))) {
-        break;
-      }
-      room -= bytes;
-      if (bytes > 0) plans.push_back(std::move(next));
-    }
-  }
-  return plans;
 }
 
 /// Finds or reserves a place for each plan that has none. Returns the segments that it reserved.
@@ -173,20 +90,30 @@ std::vector<std::shared_ptr<Segment>> Cache::place(const std::shared_ptr<const S
   totals_.hits += plans.size() - misses;
   if (missing.empty()) return {};
 
+  // A worker that asks for one tensor at a time would get a segment for each, and run out of
+  // mappings. So its neighbours are packed with it. They may take as many bytes as have been asked
+  // for singly so far, which keeps a few gets lazy, and bounds the number of segments whatever
+  // order the gets come in.
+  const auto is_cached = [&](const Plan& plan) {
+    return shelf->slots.contains(ResultKey::of(plan));
+  };
+  const std::uint64_t room =
+      std::min(shelf->single_bytes, segment_bytes_ - std::min(segment_bytes_, missing[0].bytes()));
   const bool reads_ahead = is_single && !missing[0].cut;
-  Packer packer(snapshot, reads_ahead ? neighbours(*shelf, *snapshot, missing[0]) : missing,
-                segment_bytes_);
+  Packing packing = pack(
+      snapshot, reads_ahead ? with_neighbours(*snapshot, missing[0], room, is_cached) : missing,
+      segment_bytes_);
   std::int64_t spare = INT64_MAX;
-  if (packer.bytes() >= kSmallRequest) {
+  if (packing.bytes >= kSmallRequest) {
     spare = options_.spare_memory();
     for (const Resident& resident : residents_) {
       if (resident.segment->state() == Segment::State::pending) spare -= resident.segment->size();
     }
   }
-  if (!make_room(packer.bytes(), packer.drafts.size(), spare, evicted)) {
-    packer = Packer(snapshot, std::move(missing), segment_bytes_);
-    if (!make_room(packer.bytes(), packer.drafts.size(), spare, evicted)) {
-      refuse(packer.bytes(), packer.drafts.size(), spare);
+  if (!make_room(packing.bytes, packing.orders.size(), spare, evicted)) {
+    packing = pack(snapshot, std::move(missing), segment_bytes_);
+    if (!make_room(packing.bytes, packing.orders.size(), spare, evicted)) {
+      refuse(packing.bytes, packing.orders.size(), spare);
     }
   }
 
@@ -194,12 +121,12 @@ std::vector<std::shared_ptr<Segment>> Cache::place(const std::shared_ptr<const S
   shelf->is_retired = false;
   shelf->slots.reserve(shelf->slots.size() + misses);
   std::vector<std::shared_ptr<Segment>> reserved;
-  for (Packer::Draft& draft : packer.drafts) {
-    const Order& order = *draft.order;
-    reserved.push_back(std::make_shared<Segment>(std::move(draft.order), draft.used));
+  for (std::unique_ptr<Order>& packed : packing.orders) {
+    const Order& order = *packed;
+    reserved.push_back(std::make_shared<Segment>(std::move(packed)));
     const auto resident = residents_.insert(residents_.end(), {reserved.back(), shelf, {}});
     for (std::size_t i = 0; i < order.plans.size(); ++i) {
-      resident->keys.push_back(Key::of(order.plans[i]));
+      resident->keys.push_back(ResultKey::of(order.plans[i]));
       shelf->slots.emplace(resident->keys.back(), Shelf::Slot{resident, order.offsets[i]});
       totals_.decoded_bytes += order.plans[i].bytes();
     }
@@ -272,7 +199,7 @@ void Cache::refuse(std::uint64_t bytes, std::size_t segments, std::int64_t spare
 
 void Cache::remove(Residents::iterator resident, Residents& evicted) {
   Shelf& shelf = *resident->shelf;
-  for (const Key& key : resident->keys) shelf.slots.erase(key);
+  for (const ResultKey& key : resident->keys) shelf.slots.erase(key);
   if (shelf.slots.empty()) shelves_.erase(shelf.version);
   totals_.bytes -= resident->segment->size();
   totals_.evictions += resident->segment->state() == Segment::State::ready ? 1 : 0;

@@ -84,15 +84,12 @@ class Cache {
  private:
   struct Shelf;
   struct Resident;
-  class Packer;
   using Residents = std::list<Resident>;
 
   std::optional<Placement> find(Shelf& shelf, const Plan& plan, bool is_single);
   std::vector<std::shared_ptr<Segment>> place(const std::shared_ptr<const Snapshot>& snapshot,
                                               std::span<const Plan* const> plans,
                                               std::vector<Placement>& placements);
-  std::vector<Plan> neighbours(const Shelf& shelf, const Snapshot& snapshot,
-                               const Plan& plan) const;
   bool make_room(std::uint64_t bytes, std::size_t segments, std::int64_t spare, Residents& evicted);
   [[noreturn]] void refuse(std::uint64_t bytes, std::size_t segments, std::int64_t spare) const;
   void remove(Residents::iterator resident, Residents& evicted);

@@ -9,15 +9,15 @@
 
 namespace tensord {
 
-Segment::Segment(std::unique_ptr<Order> order, std::uint64_t used)
-    : id_(unique_id()), size_(size_for(used)), order_(std::move(order)) {}
-
-std::uint64_t Segment::size_for(std::uint64_t used) {
+std::uint64_t Order::segment_size() const {
   // A last huge page is several times faster to fill and to map than its small pages, and is
   // worth a little waste.
-  const std::uint64_t huge = round_up(used, kHugePage);
-  return huge - used <= used / 25 ? huge : round_up(used, page_size());
+  const std::uint64_t huge = round_up(end, kHugePage);
+  return huge - end <= end / 25 ? huge : round_up(end, page_size());
 }
+
+Segment::Segment(std::unique_ptr<Order> order)
+    : id_(unique_id()), size_(order->segment_size()), order_(std::move(order)) {}
 
 std::unique_ptr<Order> Segment::take_order() {
   const std::lock_guard lock(mutex_);

@@ -15,9 +15,13 @@ namespace tensord {
 /// What a segment is to be filled with.
 struct Order {
   std::shared_ptr<const Snapshot> snapshot;
-  std::vector<Plan> plans;
+  std::vector<Plan> plans{};
   /// Where each plan's result goes.
-  std::vector<std::uint64_t> offsets;
+  std::vector<std::uint64_t> offsets{};
+  /// Where the last one ends.
+  std::uint64_t end = 0;
+
+  std::uint64_t segment_size() const;
 };
 
 /// Shared memory that holds some results. It is filled once, by whoever takes its order, and is
@@ -26,11 +30,7 @@ class Segment {
  public:
   enum class State { pending, ready, abandoned };
 
-  /// `used` is where the order's last result ends.
-  Segment(std::unique_ptr<Order> order, std::uint64_t used);
-
-  /// What a segment whose results end at `used` takes from the budget.
-  static std::uint64_t size_for(std::uint64_t used);
+  explicit Segment(std::unique_ptr<Order> order);
 
   std::uint64_t id() const { return id_; }
   std::uint64_t size() const { return size_; }

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import subprocess
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -326,8 +327,10 @@ def kernels(stage: Stage, model: str) -> None:
 
 USUAL = ["real", "llama", "small"]
 
+Case = Callable[[Stage, str], None]
+
 #: Each case, and the models that it runs on.
-CASES = {
+CASES: dict[Case, list[str]] = {
     f32: USUAL,
     together: USUAL,
     stored: [*USUAL, "large"],

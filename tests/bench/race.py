@@ -38,7 +38,7 @@ class Row:
 
 @dataclass
 class Results:
-    rounds: int
+    rounds: int = 1
     rows: list[Row] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -83,7 +83,7 @@ def _run(entrant: Entrant, wants_digest: bool) -> tuple[float, int | None]:
     with contextlib.ExitStack() as stack:
         workers = [stack.enter_context(entrant.start()) for _ in range(entrant.workers)]
         entrant.prepare()
-        refresh_memory(entrant.needs * 5 // 4)
+        refresh_memory(entrant.needs and min(entrant.needs * 5 // 4 + (1 << 30), 13 << 30))
         for worker in workers:
             worker.go()
         seconds = max(worker.seconds() for worker in workers)

@@ -15,9 +15,9 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class Stage:
-    def __init__(self, stack: contextlib.ExitStack, results: Results) -> None:
+    def __init__(self, stack: contextlib.ExitStack) -> None:
         self.stack = stack
-        self.results = results
+        self.results = Results()
         self.folder = BUILD / "bench"
         self.folder.mkdir(exist_ok=True)
         self.scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))

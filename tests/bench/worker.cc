@@ -73,7 +73,7 @@ void write_checkpoint(const Words& words) {
     return;
   }
   if (kind == "llama") tensors = llama(10, 2048, 32'000);
-  if (kind == "large") tensors = llama(130, 2048, 32'000);
+  if (kind == "large") tensors = llama(125, 2048, 32'000);
   write_sample(path, tensors);
 }
 

@@ -1,11 +1,11 @@
 #include "store/format/hdf5/wire.h"
 
-#include <sys/socket.h>
 #include <unistd.h>
 
-#include <cstring>
+#include <array>
 
 #include "store/format/cursor.h"
+#include "store/os/socket.h"
 #include "store/tensor/fail.h"
 
 namespace tensord::hdf5 {
@@ -44,37 +44,6 @@ std::vector<Item> read_dimensions(Cursor& cursor) {
   std::vector<Item> items(rank);
   for (Item& item : items) item = cursor.read<Item>();
   return items;
-}
-
-/// A message with one buffer, and room for one descriptor.
-struct Message {
-  Message(const void* data, std::size_t size, bool has_descriptor)
-      : buffer{const_cast<void*>(data), size} {
-    header.msg_iov = &buffer;
-    header.msg_iovlen = 1;
-    header.msg_control = has_descriptor ? control : nullptr;
-    header.msg_controllen = has_descriptor ? sizeof(control) : 0;
-  }
-
-  iovec buffer;
-  msghdr header{};
-  alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))]{};
-};
-
-bool send_all(const Fd& socket, std::string_view bytes, int descriptor) {
-  for (; !bytes.empty(); descriptor = -1) {
-    Message message(bytes.data(), bytes.size(), descriptor >= 0);
-    if (cmsghdr* rights = CMSG_FIRSTHDR(&message.header)) {
-      rights->cmsg_level = SOL_SOCKET;
-      rights->cmsg_type = SCM_RIGHTS;
-      rights->cmsg_len = CMSG_LEN(sizeof(descriptor));
-      std::memcpy(CMSG_DATA(rights), &descriptor, sizeof(descriptor));
-    }
-    const ssize_t sent = TEMP_FAILURE_RETRY(sendmsg(socket.get(), &message.header, MSG_NOSIGNAL));
-    if (sent < 0) return false;
-    bytes.remove_prefix(sent);
-  }
-  return true;
 }
 
 }  // namespace
@@ -116,25 +85,25 @@ TextPair decode_pair(std::string_view payload) {
 }
 
 bool send_frame(const Fd& socket, Kind kind, std::string_view payload, int descriptor) {
-  constexpr std::size_t kWorthCopying = 4096;
-  Writer head;
-  head.plain(FrameHeader{kind, static_cast<std::uint32_t>(payload.size())});
-  if (payload.size() <= kWorthCopying) head.bytes += std::exchange(payload, {});
-  return send_all(socket, head.bytes, descriptor) && send_all(socket, payload, -1);
+  FrameHeader header{kind, static_cast<std::uint32_t>(payload.size())};
+  std::array<iovec, 2> parts{
+      {{&header, sizeof(header)}, {const_cast<char*>(payload.data()), payload.size()}}};
+  for (; parts[0].iov_len + parts[1].iov_len > 0; descriptor = -1) {
+    const std::span<const int> descriptors(&descriptor, descriptor >= 0 ? 1 : 0);
+    if (TEMP_FAILURE_RETRY(send_some(socket.get(), parts, descriptors)) < 0) return false;
+  }
+  return true;
 }
 
 bool receive(const Fd& socket, std::span<std::byte> out, Fd* descriptor) {
+  std::vector<Fd> received;
   while (!out.empty()) {
-    Message message(out.data(), out.size(), descriptor != nullptr);
-    const ssize_t got = TEMP_FAILURE_RETRY(recvmsg(socket.get(), &message.header, 0));
+    const ssize_t got = TEMP_FAILURE_RETRY(
+        receive_some(socket.get(), out, descriptor != nullptr ? &received : nullptr));
     if (got <= 0) return false;
-    if (const cmsghdr* rights = CMSG_FIRSTHDR(&message.header); rights && descriptor) {
-      int number = -1;
-      std::memcpy(&number, CMSG_DATA(rights), sizeof(number));
-      *descriptor = Fd(number);
-    }
     out = out.subspan(got);
   }
+  if (!received.empty()) *descriptor = std::move(received[0]);
   return true;
 }
 

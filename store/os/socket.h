@@ -1,0 +1,25 @@
+// Bytes and descriptors over a Unix socket. Each function is one system call, and returns as it
+// does.
+#pragma once
+
+#include <sys/uio.h>
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "store/os/fd.h"
+
+namespace tensord {
+
+/// The most descriptors in a message: few enough for a worker with a low ulimit to take at once.
+inline constexpr std::size_t kMaxDescriptors = 64;
+
+/// Sends some of `parts`, and takes what was sent off them. If any byte goes, `descriptors` do.
+ssize_t send_some(int socket, std::span<iovec> parts, std::span<const int> descriptors);
+
+/// Appends the descriptors that come to `descriptors`. If that is null, they are closed unseen.
+/// Fails with EMFILE, having lost the bytes, if this process has no room for them.
+ssize_t receive_some(int socket, std::span<std::byte> out, std::vector<Fd>* descriptors);
+
+}  // namespace tensord
