@@ -55,7 +55,7 @@ std::vector<Tensor> ask(const Checkpoint& checkpoint, std::mt19937& random,
 /// Runs until it is killed. Any wrong byte, unexpected error or hang ends it.
 void work(const std::string& endpoint, std::uint32_t seed, Tally& tally) {
   std::mt19937 random(seed);
-  const Client client = Client::connect(endpoint);
+  const Client client = Client::connect({.endpoint = endpoint, .wait = 60s});
   std::deque<std::pair<Tensor, std::uint64_t>> kept;
   while (true) {
     const CallOptions call{.deadline = Clock::now() + 60s};
