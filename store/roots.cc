@@ -79,7 +79,7 @@ void list_folder(const fs::path& root, const fs::path& relative, int depth,
 
 }  // namespace
 
-Roots::Roots(std::vector<Root> roots, Notify notify) : notify_(std::move(notify)) {
+Roots::Roots(const std::vector<Root>& roots, Notify notify) : notify_(std::move(notify)) {
   for (const Root& root : roots) {
     std::error_code error;
     const bool is_folder = fs::is_directory(fs::status(root.path, error));

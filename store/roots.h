@@ -35,7 +35,7 @@ class Roots {
   using Notify = std::function<void(const std::string&)>;
 
   /// Throws if a root does not exist.
-  Roots(std::vector<Root> roots, Notify notify);
+  Roots(const std::vector<Root>& roots, Notify notify);
 
   /// Every path that the process can read, relative to its working folder.
   static Roots everything();
