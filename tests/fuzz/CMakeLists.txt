@@ -1,5 +1,10 @@
 option(TENSORD_FUZZ "Build the libFuzzer targets. It needs Clang; tests/fuzz/run sets it up." OFF)
 if(NOT TENSORD_FUZZ)
+  # Never built: it tells clang-tidy how these files compile.
+  file(GLOB sources *.cc)
+  add_library(fuzz_sources OBJECT EXCLUDE_FROM_ALL ${sources})
+  target_link_libraries(fuzz_sources PRIVATE tensord_service)
+  target_compile_definitions(fuzz_sources PRIVATE TENSORD_CHECKPOINT="" TENSORD_FIXTURES="" TENSORD_FORMAT="")
   return()
 endif()
 

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstring>
 #include <random>
+#include <span>
 
 #include "store/tensor/convert.h"
 
@@ -51,7 +52,7 @@ std::vector<Out> cast(DType from, const std::vector<In>& in, DType to, std::size
   std::vector<std::byte> odd_out(count * sizeof(Out) + 1);
   std::memcpy(&odd_in[1], in.data(), odd_in.size() - 1);
   convert(from, &odd_in[1], to, &odd_out[1], count);
-  CHECK(std::memcmp(&odd_out[1], out.data(), odd_out.size() - 1) == 0);
+  CHECK(std::ranges::equal(std::span(odd_out).subspan(1), std::as_bytes(std::span(out))));
   return out;
 }
 
