@@ -67,7 +67,8 @@ TEST_CASE("--listen needs a way to tell who is calling") {
               invalid_argument, "only under TLS");
 }
 
-TEST_CASE("a token admits a caller, the admin token an administrator, and neither is logged") {
+TEST_CASE("a token admits a caller, the admin token an administrator, and neither is logged" *
+          doctest::skip(!kHasGrpc)) {
   const TempDir keys;
   write_file(keys / "token", "s3cret-reader\n");
   write_file(keys / "notepad", "\xef\xbb\xbfs3cret-reader \r\n");
@@ -91,13 +92,13 @@ TEST_CASE("a token admits a caller, the admin token an administrator, and neithe
   CHECK(served.daemon.log().find("s3cret") == std::string::npos);
 }
 
-TEST_CASE("--insecure lets anyone read, and nobody administer") {
+TEST_CASE("--insecure lets anyone read, and nobody administer" * doctest::skip(!kHasGrpc)) {
   const Served served(vectors(1, 8), {}, {.grpc = true});
   CHECK_FAILS(Client::connect(served.daemon.remote()).unload("model"), permission_denied,
               "administrators");
 }
 
-TEST_CASE("client certificates admit callers under TLS") {
+TEST_CASE("client certificates admit callers under TLS" * doctest::skip(!kHasGrpc)) {
   const TempDir keys;
   for (const char* name : {"server", "client", "stranger"}) make_certificate(keys / name);
   const Served served(vectors(1, 8),

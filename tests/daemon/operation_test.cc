@@ -50,7 +50,7 @@ TEST_CASE("a name stays text in the log, as text and as JSON") {
   CHECK_SAYS(last["message"].get<std::string>(), R"(a"b\x0a)");
 }
 
-TEST_CASE("metrics count requests, errors, bytes and sharing") {
+TEST_CASE("metrics count requests, errors, bytes and sharing" * doctest::skip(!kHasGrpc)) {
   const std::string address = free_address();
   const Served served(vectors(2, 1024), {"--metrics", address}, {.grpc = true});
   const auto held = served.open().load(kAsF32);

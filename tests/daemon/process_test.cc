@@ -33,9 +33,11 @@ TEST_CASE("a stale socket is replaced, and a live socket or port, or another fil
     return output.err;
   };
   CHECK_SAYS(refusal({"--socket", served.daemon.socket()}), "already serving");
-  CHECK_SAYS(
-      refusal({"--socket", served.root / "s", "--listen", served.daemon.address(), "--insecure"}),
-      "in use");
+  if (kHasGrpc) {
+    CHECK_SAYS(
+        refusal({"--socket", served.root / "s", "--listen", served.daemon.address(), "--insecure"}),
+        "in use");
+  }
   CHECK_SAYS(refusal({"--socket", served.path}), "is no socket");
   CHECK_SAYS(refusal({"--socket", served.root / "s", served.root / "absent"}), "No such file");
   CHECK(is_sample(served.open().get("t0")));
@@ -102,7 +104,7 @@ TEST_CASE("a forked child has its own connection, and holds what it inherited") 
   }
 }
 
-TEST_CASE("gRPC in a forked child throws, and does not hang") {
+TEST_CASE("gRPC in a forked child throws, and does not hang" * doctest::skip(!kHasGrpc)) {
   const Served served(vectors(1, 8), {}, {.grpc = true});
   std::optional<Checkpoint> checkpoint = Client::connect(served.daemon.remote()).open("model");
   CHECK(Process([&] {
@@ -198,7 +200,9 @@ TEST_CASE("a worker that breaks the protocol harms no other") {
   CHECK(eventually([&] { return descriptors_of(served.daemon.pid()) <= descriptors; }));
 }
 
-TEST_CASE("running out of descriptors fails a request, not the daemon") {
+// UBSan needs a pipe of its own to check an object's type, and aborts if it can get none.
+TEST_CASE("running out of descriptors fails a request, not the daemon" *
+          doctest::skip(kIsSanitised)) {
   const Served served(vectors(1, 4096), {}, {.prepare = [] { limit_descriptors(64); }});
   const Checkpoint checkpoint = served.open();
   {

@@ -28,7 +28,7 @@ Daemon::Daemon(Words arguments, Options options)
     return word == "--token-file" || word == "--tls-client-ca";
   });
   command_.insert(command_.begin(), {program("tensord"), "--socket", socket()});
-  if (options.grpc) {
+  if (options.grpc && kHasGrpc) {
     address_ = free_address();
     command_.insert(command_.end(), {"--listen", address_});
     if (!is_guarded) command_.emplace_back("--insecure");

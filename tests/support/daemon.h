@@ -8,6 +8,14 @@
 
 namespace tensord::test {
 
+/// ThreadSanitizer cannot see the locks of a gRPC that was built without it. Under it, daemons do
+/// not listen, remote() is the local socket, and the tests that are about gRPC are skipped.
+#ifdef __SANITIZE_THREAD__
+inline constexpr bool kHasGrpc = false;
+#else
+inline constexpr bool kHasGrpc = true;
+#endif
+
 /// The path of a program in the build's bin/, such as "tensorctl".
 std::string program(const std::string& name);
 
@@ -38,7 +46,7 @@ class Daemon {
   std::string socket() const { return folder_ / "socket"; }
   const std::string& address() const { return address_; }
   std::string local() const { return "unix:" + socket(); }
-  std::string remote() const { return "grpc://" + address_; }
+  std::string remote() const { return kHasGrpc ? "grpc://" + address_ : local(); }
 
   /// Over the local socket.
   Client connect() const { return Client::connect(local()); }
