@@ -11,6 +11,7 @@ add_library(tensord_client STATIC
   link.cc
   local_transport.cc
   mapper.cc
+  neighbours.cc
   receiver.cc
   tensor.cc
   var_builder.cc

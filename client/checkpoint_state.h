@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "client/link.h"
+#include "client/neighbours.h"
 #include "tensord/checkpoint.h"
 
 namespace tensord {
@@ -61,6 +62,8 @@ struct Checkpoint::State {
   std::atomic<std::uint64_t> daemon;
   std::mutex hold_mutex;
   std::shared_ptr<const void> hold;
+
+  Neighbours neighbours;
 
   Lazy<std::vector<std::string>> names;
   Lazy<Listing> listing;

@@ -14,10 +14,6 @@ TensorInfo describe(const Header& header) {
       header.name(), parse_dtype(header.dtype()), {header.shape().begin(), header.shape().end()}};
 }
 
-std::uint64_t size_of(const TensorInfo& tensor) {
-  return byte_size(tensor.dtype, element_count(tensor.shape));
-}
-
 /// Private memory for each of `tensors`. Neighbours share an allocation, to fill huge pages.
 std::vector<std::shared_ptr<std::byte>> allocate(const std::vector<TensorInfo>& tensors) {
   constexpr std::uint64_t kGroupBytes = 32 << 20;
@@ -26,7 +22,7 @@ std::vector<std::shared_ptr<std::byte>> allocate(const std::vector<TensorInfo>& 
     std::vector<std::uint64_t> offsets;
     std::uint64_t used = 0;
     for (std::size_t i = places.size(); i < tensors.size(); ++i) {
-      const std::uint64_t size = round_up(size_of(tensors[i]), kTensorAlignment);
+      const std::uint64_t size = round_up(tensors[i].bytes(), kTensorAlignment);
       if (!offsets.empty() && used + size > kGroupBytes) break;
       offsets.push_back(std::exchange(used, used + size));
     }
@@ -46,7 +42,10 @@ class Collector {
     mapper_ != nullptr ? map(reply, payload) : receive(reply, payload);
   }
 
-  std::vector<Tensor> finish() && {
+  /// The last that was mapped.
+  const v1::FetchReply::Segment& segment() const { return segment_; }
+
+  std::vector<Tensor> finish() {
     if (!receiver_.is_complete()) fail(ErrorCode::internal, "the daemon sent too few bytes");
     return std::move(tensors_);
   }
@@ -61,7 +60,7 @@ class Collector {
     const Mapper::Wish wish{read_only_, /*is_alone=*/reply.tensors_size() == 1};
     for (const Header& header : reply.tensors()) {
       TensorInfo tensor = describe(header);
-      const std::uint64_t size = size_of(tensor);
+      const std::uint64_t size = tensor.bytes();
       if (size == 0) {
         add(std::move(tensor), allocate_private(0));
         continue;
@@ -75,6 +74,7 @@ class Collector {
           mapper_->map({payload.descriptors[place], segment.id(), segment.size()}, header.offset(),
                        size, wish));
     }
+    if (!reply.segments().empty()) segment_ = *reply.segments().rbegin();
   }
 
   void receive(const v1::FetchReply& reply, const Payload& payload) {
@@ -92,26 +92,38 @@ class Collector {
   Mapper* const mapper_;
   const bool read_only_;
   Receiver receiver_;
+  v1::FetchReply::Segment segment_;
   std::vector<Tensor> tensors_;
 };
 
-std::vector<Tensor> fetch(Checkpoint::State& state, v1::FetchRequest& request, bool read_only,
+std::vector<Tensor> fetch(Checkpoint::State& state, v1::FetchRequest& request, Collector& collector,
                           const CallOptions& call) {
   request.set_narrow(true);
-  Collector collector(*state.link, read_only);
   std::uint64_t daemon = 0;
   state.link->call_with_payload<v1::FetchReply>(Method::fetch, request, call,
                                                 [&](const auto& reply, const Payload& payload) {
                                                   daemon = reply.daemon();
                                                   collector.take(reply, payload);
                                                 });
-  std::vector<Tensor> tensors = std::move(collector).finish();
+  std::vector<Tensor> tensors = collector.finish();
   if (!request.has_filter() && std::ssize(tensors) != request.items_size()) {
     fail(ErrorCode::internal, "the daemon sent {} tensors of {}", tensors.size(),
          request.items_size());
   }
   if (request.version() == state.opened.version()) state.renew_hold(daemon, call);
   return tensors;
+}
+
+/// Learns what else lies in the segment of the one tensor that `request` asks for.
+void list_neighbours(Checkpoint::State& state, v1::FetchRequest& request,
+                     const Neighbours::Wish& wish, const CallOptions& call) {
+  request.set_neighbours(true);
+  state.link->call<v1::FetchReply>(Method::fetch, request, call, [&](const auto& reply) {
+    if (reply.segments_size() != 1) return;
+    for (const Header& header : reply.tensors()) {
+      state.neighbours.add(describe(header), {reply.segments(0).id(), header.offset()}, wish);
+    }
+  });
 }
 
 v1::FetchRequest filtered(const Checkpoint::State& state, const Filter& filter) {
@@ -123,22 +135,36 @@ v1::FetchRequest filtered(const Checkpoint::State& state, const Filter& filter) 
 }  // namespace
 
 Tensor Checkpoint::get(const std::string& name, const GetOptions& options) const {
+  Mapper& mapper = state_->link->mapper();
+  const Neighbours::Wish wish{options.dtype, options.read_only};
+  const bool is_plain = options.slice.empty() && !options.shard && options.version.empty();
+  if (auto tensor = is_plain ? state_->neighbours.take(mapper, name, wish) : std::nullopt) {
+    return std::move(*tensor);
+  }
   auto request = state_->request<v1::FetchRequest>();
   if (!options.version.empty()) request.set_version(checked_text(options.version));
   write({name, options.dtype, options.slice, options.shard}, *request.add_items());
-  return std::move(fetch(*state_, request, options.read_only, options.call)[0]);
+  Collector collector(*state_->link, options.read_only);
+  Tensor tensor = std::move(fetch(*state_, request, collector, options.call)[0]);
+  const auto& segment = collector.segment();
+  if (is_plain && state_->neighbours.count_get(mapper, segment.id(), segment.results(), wish)) {
+    list_neighbours(*state_, request, wish, options.call);
+  }
+  return tensor;
 }
 
 std::vector<Tensor> Checkpoint::get_many(std::span<const Request> requests,
                                          const BatchOptions& options) const {
   auto request = state_->request<v1::FetchRequest>();
   for (const Request& wanted : requests) write(wanted, *request.add_items());
-  return fetch(*state_, request, options.read_only, options.call);
+  Collector collector(*state_->link, options.read_only);
+  return fetch(*state_, request, collector, options.call);
 }
 
 std::vector<Tensor> Checkpoint::load(const Filter& filter, const BatchOptions& options) const {
   auto request = filtered(*state_, filter);
-  return fetch(*state_, request, options.read_only, options.call);
+  Collector collector(*state_->link, options.read_only);
+  return fetch(*state_, request, collector, options.call);
 }
 
 void Checkpoint::stream(const Filter& filter, const StreamSink& sink,
@@ -153,7 +179,7 @@ void Checkpoint::stream(const Filter& filter, const StreamSink& sink,
   std::size_t next = 0;
   std::uint64_t left = 0;  // Of the tensor before `next`.
   const auto find_unfinished = [&] {
-    while (left == 0 && next < tensors.size()) left = size_of(tensors[next++]);
+    while (left == 0 && next < tensors.size()) left = tensors[next++].bytes();
     return left > 0;
   };
   state_->link->call_with_payload<v1::FetchReply>(

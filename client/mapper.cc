@@ -1,6 +1,7 @@
 #include "client/mapper.h"
 
 #include <unistd.h>
+#include <utility>
 
 #include "store/os/mapping.h"
 #include "store/tensor/fail.h"
@@ -21,7 +22,7 @@ std::shared_ptr<std::byte> copy(const Fd& file, std::uint64_t offset, std::uint6
 
 }  // namespace
 
-struct Mapper::View {
+struct Mapper::View : std::enable_shared_from_this<View> {
   ~View() {
     mapping = {};
     if (on_release) on_release();
@@ -43,37 +44,57 @@ struct Mapper::View {
     return true;
   }
 
+  /// The bytes at `offset`, unless somebody may have written to them.
+  std::shared_ptr<std::byte> take(std::uint64_t offset, std::uint64_t size) {
+    if (offset > mapping.bytes().size() || size > mapping.bytes().size() - offset) {
+      fail(ErrorCode::internal, "the daemon placed a tensor outside its segment");
+    }
+    if (!read_only && !claim(offset, offset + size)) return nullptr;
+    ++tensors;
+    return {shared_from_this(), &mapping.bytes()[offset]};
+  }
+
   Mapping mapping;
+  bool read_only = false;
   std::function<void()> on_release;
   std::map<std::uint64_t, std::uint64_t> claimed;  ///< From begin to end.
+  std::uint64_t tensors = 0;
+  bool is_marked = false;
 };
+
+std::shared_ptr<Mapper::View> Mapper::newest(std::uint64_t segment, bool read_only) const {
+  const auto found = views_.find({segment, read_only});
+  return found == views_.end() ? nullptr : found->second.lock();
+}
 
 std::shared_ptr<std::byte> Mapper::map(const Segment& segment, std::uint64_t offset,
                                        std::uint64_t size, Wish wish) {
-  if (offset > segment.size || size > segment.size - offset) {
-    fail(ErrorCode::internal, "the daemon placed a tensor outside its segment");
-  }
   const std::lock_guard lock(mutex_);
-  std::weak_ptr<View>& newest = views_[{segment.id, wish.read_only}];
-  std::shared_ptr<View> view = newest.lock();
-  if (view && !wish.read_only && !view->claim(offset, offset + size)) {
+  if (const auto view = newest(segment.id, wish.read_only)) {
+    if (auto data = view->take(offset, size)) return data;
     if (wish.is_alone && size <= kCopiedBytes) return copy(segment.file, offset, size);
-    view.reset();
   }
-  if (!view) {
-    view = std::make_shared<View>();
-    view->mapping =
-        Mapping(segment.file.get(), 0, segment.size,
-                wish.read_only ? Mapping::Access::read : Mapping::Access::copy_on_write);
-    view->on_release = on_release_;
-    view->claim(offset, offset + size);
-    newest = view;
-    if (views_.size() > prune_at_) {
-      std::erase_if(views_, [](const auto& item) { return item.second.expired(); });
-      prune_at_ = 2 * views_.size();
-    }
-  }
-  return {view, &view->mapping.bytes()[offset]};
+  const auto view = std::make_shared<View>();
+  view->mapping = Mapping(segment.file.get(), 0, segment.size,
+                          wish.read_only ? Mapping::Access::read : Mapping::Access::copy_on_write);
+  view->read_only = wish.read_only;
+  view->on_release = on_release_;
+  views_[{segment.id, wish.read_only}] = view;
+  views_.prune();
+  return view->take(offset, size);
+}
+
+std::shared_ptr<std::byte> Mapper::take_mapped(std::uint64_t segment, std::uint64_t offset,
+                                               std::uint64_t size, bool read_only) {
+  const std::lock_guard lock(mutex_);
+  const auto view = newest(segment, read_only);
+  return view ? view->take(offset, size) : nullptr;
+}
+
+bool Mapper::mark_if_busy(std::uint64_t segment, bool read_only, std::uint64_t tensors) {
+  const std::lock_guard lock(mutex_);
+  const auto view = newest(segment, read_only);
+  return view && view->tensors >= tensors && !std::exchange(view->is_marked, true);
 }
 
 }  // namespace tensord

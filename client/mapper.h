@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "store/os/fd.h"
+#include "store/os/weak_map.h"
 
 namespace tensord {
 
@@ -35,14 +36,22 @@ class Mapper {
   std::shared_ptr<std::byte> map(const Segment& segment, std::uint64_t offset, std::uint64_t size,
                                  Wish wish);
 
+  /// What map would give if that needs no new mapping and no copy, or else null.
+  std::shared_ptr<std::byte> take_mapped(std::uint64_t segment, std::uint64_t offset,
+                                         std::uint64_t size, bool read_only);
+
+  /// True once for each mapping, when it has given out at least `tensors`.
+  bool mark_if_busy(std::uint64_t segment, bool read_only, std::uint64_t tensors);
+
  private:
   struct View;
+
+  std::shared_ptr<View> newest(std::uint64_t segment, bool read_only) const;
 
   const std::function<void()> on_release_;
   std::mutex mutex_;
   /// The newest mapping of each segment, by its id and whether it is read-only.
-  std::map<std::pair<std::uint64_t, bool>, std::weak_ptr<View>> views_;
-  std::size_t prune_at_ = 0;
+  WeakMap<std::map<std::pair<std::uint64_t, bool>, std::weak_ptr<View>>> views_;
 };
 
 }  // namespace tensord

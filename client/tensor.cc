@@ -18,7 +18,7 @@ Tensor::Tensor(std::string name, DType dtype, Shape shape, std::shared_ptr<std::
       read_only_(read_only) {}
 
 Tensor Tensor::zeros(std::string name, DType dtype, Shape shape) {
-  const std::uint64_t bytes = byte_size(dtype, element_count(shape));
+  const std::uint64_t bytes = byte_size(dtype, shape);
   const std::shared_ptr<void> block(std::calloc(bytes + kTensorAlignment, 1), std::free);
   if (!block) fail(ErrorCode::out_of_memory, "cannot allocate {}", human_bytes(bytes));
   const auto start = round_up(reinterpret_cast<std::uintptr_t>(block.get()), kTensorAlignment);

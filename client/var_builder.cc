@@ -93,7 +93,7 @@ Tensor VarBuilder::get(std::string_view name, const Shape& shape,
   const std::optional<Checkpoint>& checkpoint = shared_->checkpoint;
   if (!checkpoint) return Tensor::zeros(variable.stored_name, dtype_, selection.shape());
   const Request request = checked_request(*checkpoint, variable, {});
-  return std::move(checkpoint->get_many({&request, 1})[0]);
+  return checkpoint->get(request.name, {.dtype = request.dtype, .shard = request.shard});
 }
 
 std::vector<Variable> VarBuilder::variables() const {

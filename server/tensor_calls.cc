@@ -65,12 +65,29 @@ std::vector<Shared> share(const Opened& opened, Cache& cache, const std::vector<
       built.push_back(&plan);
     }
   }
+  if (plans.size() == 1 && !plans[0].cut) snapshot.read_around(direct, watch.poll);
   snapshot.read_in(direct, watch.poll);
   std::vector<Placement> placements = cache.acquire(opened.snapshot, built, watch);
   for (std::size_t i = 0; i < built.size(); ++i) {
     shared[built[i] - plans.data()].placement = std::move(placements[i]);
   }
   return shared;
+}
+
+void add_neighbours(const Call& call, const Snapshot& snapshot, const v1::FetchRequest& request,
+                    std::vector<Plan>& plans, std::vector<Shared>& shared) {
+  if (request.has_filter() || plans.size() != 1 || plans[0].cut) {
+    fail(ErrorCode::invalid_argument, "only one whole tensor can be asked for with its neighbours");
+  }
+  const std::shared_ptr<Segment> segment = shared[0].placement.segment;
+  if (!segment) return;
+  const bool is_cast = !request.items(0).dtype().empty();
+  for (const auto& [number, dtype, offset] : call.cache().neighbours(snapshot, plans[0])) {
+    const Entry& entry = snapshot.index()[number];
+    if (dtype != (is_cast ? plans[0].dtype : entry.dtype)) continue;
+    plans.push_back({&entry, number, dtype, element_count(entry.shape)});
+    shared.push_back({{segment, offset}});
+  }
 }
 
 /// Gathers the headers of a Fetch, with the descriptors that they refer to, into replies.
@@ -103,6 +120,7 @@ class Headers {
       auto& added = *message_.add_segments();
       added.set_id(id);
       added.set_size(segment != nullptr ? segment->size() : shared.file->bytes().size());
+      if (segment != nullptr) added.set_results(segment->results());
       descriptors_.push_back(segment != nullptr ? lend(segment->file(), call_.caller.id)
                                                 : shared.file->descriptor().reopen());
     }
@@ -199,7 +217,8 @@ void fetch(Call& call, const v1::FetchRequest& request) {
   if (request.stream() || !call.caller.shares_memory) {
     return fetch_bytes(call, opened, std::move(plans), request);
   }
-  const std::vector<Shared> shared = share(opened, call.cache(), plans, {call.poll});
+  std::vector<Shared> shared = share(opened, call.cache(), plans, {call.poll});
+  if (request.neighbours()) add_neighbours(call, *opened.snapshot, request, plans, shared);
   Headers headers(call, *opened.snapshot);
   for (std::size_t i = 0; i < plans.size(); ++i) {
     headers.add_shared(plans[i], shared[i]);

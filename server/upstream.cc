@@ -2,10 +2,10 @@
 
 #include <map>
 #include <mutex>
-#include <set>
 
 #include "server/upstream_snapshot.h"
 #include "store/os/wait.h"
+#include "store/os/weak_map.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
 
@@ -61,7 +61,7 @@ class Upstream final : public Source {
 
  private:
   using Shared = std::shared_ptr<const UpstreamSnapshot>;
-  using Snapshots = std::map<std::string, std::weak_ptr<const UpstreamSnapshot>>;
+  using Snapshots = WeakMap<std::map<std::string, std::weak_ptr<const UpstreamSnapshot>>>;
 
   template <typename Request>
   void sign(Request& request, const Lookup& lookup) const {
@@ -90,16 +90,7 @@ class Upstream final : public Source {
   Shared snapshot_of(const v1::OpenRequest& request, const Held& held, const Poll& poll) {
     const std::string& name = request.checkpoint();
     const std::string& version = held.reply.version();
-    std::unique_lock lock(mutex_);
-    wait_polling(indexed_, lock, poll, [&] { return !indexing_.contains(version); });
-    indexing_.insert(version);
-    lock.unlock();
-    const AtExit done([&] {
-      const std::lock_guard relock(mutex_);
-      indexing_.erase(version);
-      indexed_.notify_all();
-    });
-
+    const auto turn = turns_.take(version, poll);
     // A replica's copy is the same checkpoint, and shares what has been fetched of it.
     Shared snapshot = find(latest_, name, request.version());
     if (!snapshot || !snapshot->adopt(held)) snapshot = find(by_version_, version, "");
@@ -107,26 +98,20 @@ class Upstream final : public Source {
       snapshot = std::make_shared<const UpstreamSnapshot>(origin_, name, held, poll);
     }
 
-    const std::lock_guard relock(mutex_);
+    const std::lock_guard lock(mutex_);
     by_version_[snapshot->version()] = snapshot;
     if (request.version().empty()) latest_[name] = snapshot;
-    if (by_version_.size() + latest_.size() > prune_at_) {
-      for (Snapshots* snapshots : {&by_version_, &latest_}) {
-        std::erase_if(*snapshots, [](const auto& item) { return item.second.expired(); });
-      }
-      prune_at_ = 2 * (by_version_.size() + latest_.size());
-    }
+    by_version_.prune();
+    latest_.prune();
     return snapshot;
   }
 
   const std::uint64_t id_ = unique_id();
   const std::shared_ptr<Origin> origin_;
+  Turns<std::string> turns_;  ///< At fetching an index, by version.
   std::mutex mutex_;
-  std::condition_variable indexed_;
-  std::set<std::string> indexing_;
   Snapshots by_version_;
   Snapshots latest_;  ///< By name.
-  std::size_t prune_at_ = 0;
 };
 
 }  // namespace

@@ -50,8 +50,7 @@ std::vector<Part> split_at_blocks(Parts parts) {
 
 /// Whether the origin answered that it does not have the version.
 bool is_unknown(const Error& error) {
-  return error.code() == ErrorCode::changed || error.code() == ErrorCode::checkpoint_not_found ||
-         error.code() == ErrorCode::permission_denied;
+  return error.code() == ErrorCode::changed || is_absent(error);
 }
 
 }  // namespace

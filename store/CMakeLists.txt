@@ -35,6 +35,7 @@ add_library(tensord_store STATIC
   os/machine.cc
   os/mapping.cc
   packing.cc
+  pager.cc
   pieces.cc
   plan.cc
   roots.cc

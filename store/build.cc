@@ -75,9 +75,11 @@ class Builder {
  private:
   void read(Job& job) {
     const Order& order = *job.order;
+    job.parts.reserve(order.plans.size());
     for (std::size_t i = 0; i < order.plans.size(); ++i) {
       job.parts.push_back({&order.plans[i], 0, order.plans[i].elements, order.offsets[i]});
     }
+    if (order.reads_ahead) order.snapshot->read_around(job.parts, poll_);
     job.writer.emplace(job.segment.size());
     Pieces pieces(job.parts, order.snapshot->grain().piece);
     for (std::vector<Part> piece; !(piece = pieces.next()).empty();) {
@@ -142,12 +144,10 @@ class Builder {
     });
 
     poll();
-    const std::uint64_t begin = task.parts[0].offset;
-    const std::uint64_t end = end_offset(task.parts);
-    task.job->writer->write(begin, end, [&](std::byte* out) {
+    task.job->writer->write(task.parts, [&](std::byte* out) {
       task.job->order->snapshot->read(task.parts, out, poll);
     });
-    done_ += end - begin;
+    done_ += end_offset(task.parts) - task.parts[0].offset;
     finish_piece(*task.job);
     return true;
   }

@@ -94,15 +94,15 @@ std::vector<std::shared_ptr<Segment>> Cache::place(const std::shared_ptr<const S
   // mappings. So its neighbours are packed with it. They may take as many bytes as have been asked
   // for singly so far, which keeps a few gets lazy, and bounds the number of segments whatever
   // order the gets come in.
-  const auto is_cached = [&](const Plan& plan) {
-    return shelf->slots.contains(ResultKey::of(plan));
-  };
-  const std::uint64_t room =
-      std::min(shelf->single_bytes, segment_bytes_ - std::min(segment_bytes_, missing[0].bytes()));
-  const bool reads_ahead = is_single && !missing[0].cut;
-  Packing packing = pack(
-      snapshot, reads_ahead ? with_neighbours(*snapshot, missing[0], room, is_cached) : missing,
-      segment_bytes_);
+  const bool reads_ahead = is_single && !plans[0]->cut;
+  if (reads_ahead) {
+    const std::uint64_t room =
+        std::min(shelf->single_bytes, segment_bytes_ - std::min(segment_bytes_, plans[0]->bytes()));
+    missing = with_neighbours(*snapshot, *plans[0], room, [&](const Plan& plan) {
+      return shelf->slots.contains(ResultKey::of(plan));
+    });
+  }
+  Packing packing = pack(snapshot, std::move(missing), segment_bytes_);
   std::int64_t spare = INT64_MAX;
   if (packing.bytes >= kSmallRequest) {
     spare = options_.spare_memory();
@@ -110,19 +110,21 @@ std::vector<std::shared_ptr<Segment>> Cache::place(const std::shared_ptr<const S
       if (resident.segment->state() == Segment::State::pending) spare -= resident.segment->size();
     }
   }
-  if (!make_room(packing.bytes, packing.orders.size(), spare, evicted)) {
-    packing = pack(snapshot, std::move(missing), segment_bytes_);
-    if (!make_room(packing.bytes, packing.orders.size(), spare, evicted)) {
-      refuse(packing.bytes, packing.orders.size(), spare);
-    }
+  const auto fits = [&] { return make_room(packing.bytes, packing.orders.size(), spare, evicted); };
+  bool has_room = fits();
+  if (!has_room && reads_ahead) {
+    packing = pack(snapshot, {*plans[0]}, segment_bytes_);
+    has_room = fits();
   }
+  if (!has_room) refuse(packing.bytes, packing.orders.size(), spare);
 
   shelves_[shelf->version] = shelf;
   shelf->is_retired = false;
   shelf->slots.reserve(shelf->slots.size() + misses);
   std::vector<std::shared_ptr<Segment>> reserved;
   for (std::unique_ptr<Order>& packed : packing.orders) {
-    const Order& order = *packed;
+    Order& order = *packed;
+    order.reads_ahead = reads_ahead;
     reserved.push_back(std::make_shared<Segment>(std::move(packed)));
     const auto resident = residents_.insert(residents_.end(), {reserved.back(), shelf, {}});
     for (std::size_t i = 0; i < order.plans.size(); ++i) {
@@ -257,6 +259,18 @@ std::optional<Placement> Cache::peek(const Snapshot& snapshot, const Plan& plan)
   auto found = find(*shelf->second.lock(), plan, false);
   if (!found || found->segment->state() != Segment::State::ready) return std::nullopt;
   ++totals_.hits;
+  return found;
+}
+
+std::vector<Cache::Neighbour> Cache::neighbours(const Snapshot& snapshot, const Plan& plan) const {
+  const std::lock_guard lock(mutex_);
+  const std::shared_ptr<Shelf> shelf = shelves_.at(snapshot.version()).lock();
+  std::vector<Neighbour> found;
+  for (const ResultKey& key : shelf->slots.at(ResultKey::of(plan)).resident->keys) {
+    if (key.selection.empty() && key.number != plan.number) {
+      found.push_back({key.number, key.dtype, shelf->slots.at(key).offset});
+    }
+  }
   return found;
 }
 

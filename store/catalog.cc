@@ -13,9 +13,10 @@ std::size_t file_count(const Snapshot& snapshot) {
   return std::max<std::size_t>(snapshot.files().size(), 1);
 }
 
-bool is_absent(const Error& error) {
-  return error.code() == ErrorCode::checkpoint_not_found ||
-         error.code() == ErrorCode::permission_denied;
+[[noreturn]] void refuse_gone(const std::string& name, const std::string& version,
+                              const std::string& now) {
+  fail(ErrorCode::changed, "{} changed, reopen the checkpoint: version {} is gone. {}", quote(name),
+       quote(version), now);
 }
 
 }  // namespace
@@ -59,23 +60,19 @@ Opened Catalog::ask_sources(const std::string& name, const std::string& version,
 Opened Catalog::open(const std::string& given, const std::string& version, const Lookup& lookup) {
   const std::string name = resolve(given);
   if (auto snapshot = find(name, version)) return {name, std::move(snapshot)};
-  const auto refuse = [&](const std::string& now) {
-    fail(ErrorCode::changed, "{} changed, reopen the checkpoint: version {} is gone. {}",
-         quote(given), quote(version), now);
-  };
   Opened opened;
   try {
     opened = ask_sources(name, version, lookup);
   } catch (const Error& error) {
-    if (!version.empty() && error.code() == ErrorCode::bad_checkpoint) refuse(error.what());
+    if (!version.empty() && error.code() == ErrorCode::bad_checkpoint)
+      refuse_gone(given, version, error.what());
     throw;
   }
   const std::string& found = opened.snapshot->version();
   remember(opened, version.empty());
   if (version.empty() || version == found || version == portable_part(found)) return opened;
   if (auto snapshot = find(opened.name, version)) return {opened.name, std::move(snapshot)};
-  refuse("It is now " + found + ".");
-  return {};
+  refuse_gone(given, version, "It is now " + found + ".");
 }
 
 void Catalog::remember(const Opened& opened, bool is_current) {

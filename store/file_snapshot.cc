@@ -7,7 +7,6 @@
 
 #include "store/fill.h"
 #include "store/format/format.h"
-#include "store/os/machine.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
 
@@ -108,8 +107,7 @@ Extent sweep_extent(const Part& part) {
 
 FileSnapshot::FileSnapshot(const Member& main, const OpenMember& open_sibling)
     : index_(read_members(main, open_sibling)), version_(version_of(index_, members_)) {
-  // From here on, a fault reads and maps a huge page's worth.
-  for (const auto& file : files_) file->mapping().advise(0, file->bytes().size(), MADV_HUGEPAGE);
+  for (const auto& file : files_) pagers_.emplace_back(*file);
 }
 
 Index FileSnapshot::read_members(const Member& main, const OpenMember& open_sibling) {
@@ -155,32 +153,21 @@ Snapshot::State FileSnapshot::state() const {
 }
 
 void FileSnapshot::prefetch(Parts parts, const Poll& poll) const {
-  constexpr std::uint64_t kStep = 4 * kHugePage;
-  for_each_extent(parts, sweep_extent, [&](std::uint32_t file, Extent extent) {
-    for (std::uint64_t at = extent.begin; at < extent.end; at += kStep) {
-      poll();
-      // If this fails, so does the read, which is where the failure is dealt with.
-      files_[file]->mapping().advise(at, std::min(at + kStep, extent.end), MADV_POPULATE_READ);
-    }
-  });
+  for_each_extent(parts, sweep_extent,
+                  [&](std::uint32_t file, Extent extent) { pagers_[file].map(extent, poll); });
 }
 
 // Left to themselves, workers fault the pages in as their code touches them, and the disk seeks.
 void FileSnapshot::read_in(Parts parts, const Poll& poll) const {
-  constexpr std::uint64_t kStep = 8 * kHugePage;
   std::optional<std::int64_t> room;
-  for_each_extent(parts, source_extent, [&](std::uint32_t number, Extent extent) {
-    const MappedFile& file = *files_[number];
-    for (std::uint64_t at = extent.begin; at < extent.end; at += kStep) {
-      const std::uint64_t end = std::min(at + kStep, extent.end);
-      if (file.is_resident((at + end) / 2) && file.is_resident(end - 1)) continue;
-      // Of a model larger than memory, reading more would only push out what was read.
-      if (!room) room = MemoryGauge().read().spare();
-      if ((*room -= static_cast<std::int64_t>(end - at)) < 0) return;
-      poll();
-      file.mapping().advise(at, end, MADV_POPULATE_READ);
-      file.mapping().advise(round_down(at, kHugePage), round_up(end, kHugePage), MADV_DONTNEED);
-    }
+  for_each_extent(parts, source_extent, [&](std::uint32_t file, Extent extent) {
+    pagers_[file].read_in(extent, room, poll);
+  });
+}
+
+void FileSnapshot::read_around(Parts parts, const Poll& poll) const {
+  for_each_extent(parts, sweep_extent, [&](std::uint32_t file, Extent extent) {
+    pagers_[file].read_around(extent, poll);
   });
 }
 
@@ -200,10 +187,8 @@ void FileSnapshot::release(Parts parts) const {
     const Entry& entry = *part.plan->entry;
     return entry.unpacker ? Extent{0, files_[entry.file]->bytes().size()} : source_extent(part);
   };
-  for_each_extent(parts, extent_of, [&](std::uint32_t file, Extent extent) {
-    files_[file]->mapping().advise(round_down(extent.begin, kHugePage),
-                                   round_up(extent.end, kHugePage), MADV_DONTNEED);
-  });
+  for_each_extent(parts, extent_of,
+                  [&](std::uint32_t file, Extent extent) { pagers_[file].unmap(extent); });
 }
 
 void FileSnapshot::check(Parts parts) const {

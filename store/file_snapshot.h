@@ -1,8 +1,10 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <functional>
 
+#include "store/pager.h"
 #include "store/snapshot.h"
 
 namespace tensord {
@@ -34,6 +36,7 @@ class FileSnapshot final : public Snapshot {
 
   void prefetch(Parts parts, const Poll& poll) const override;
   void read_in(Parts parts, const Poll& poll) const override;
+  void read_around(Parts parts, const Poll& poll) const override;
   void read(Parts parts, std::byte* out, const Poll& poll) const override;
   void release(Parts parts) const override;
   void check(Parts parts) const override;
@@ -45,6 +48,7 @@ class FileSnapshot final : public Snapshot {
 
   std::vector<Member> members_;
   std::vector<std::shared_ptr<const MappedFile>> files_;
+  mutable std::deque<Pager> pagers_;  ///< One for each file.
   Index index_;
   std::string version_;
 };

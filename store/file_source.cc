@@ -35,29 +35,19 @@ std::shared_ptr<const Snapshot> FileSource::snapshot_of(const Location& location
   };
 
   std::vector<std::shared_ptr<const FileSnapshot>> candidates;
+  const auto turn = turns_.take(id, poll);
   std::unique_lock lock(mutex_);
-  wait_polling(read_, lock, poll, [&] { return !reading_.contains(id); });
   for (auto [it, end] = snapshots_.equal_range(id); it != end; ++it) {
     if (auto snapshot = it->second.lock()) candidates.push_back(std::move(snapshot));
   }
-  reading_.insert(id);
   lock.unlock();
-  const AtExit done([&] {
-    const std::lock_guard relock(mutex_);
-    reading_.erase(id);
-    read_.notify_all();
-  });
-
   for (const auto& candidate : candidates) {
     if (candidate->is_made_of(main, open_sibling)) return candidate;
   }
   auto snapshot = std::make_shared<const FileSnapshot>(main, open_sibling);
-  const std::lock_guard relock(mutex_);
+  lock.lock();
   snapshots_.emplace(id, snapshot);
-  if (snapshots_.size() > prune_at_) {
-    std::erase_if(snapshots_, [](const auto& item) { return item.second.expired(); });
-    prune_at_ = 2 * snapshots_.size();
-  }
+  snapshots_.prune();
   return snapshot;
 }
 

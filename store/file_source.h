@@ -1,11 +1,10 @@
 #pragma once
 
-#include <condition_variable>
 #include <map>
 #include <mutex>
-#include <set>
 
 #include "store/file_snapshot.h"
+#include "store/os/wait.h"
 #include "store/roots.h"
 
 namespace tensord {
@@ -28,11 +27,9 @@ class FileSource final : public Source {
 
   std::mutex mutex_;
   /// By the id of the main file. One shard index can lead to other shards in each folder it is in.
-  std::multimap<std::uint64_t, std::weak_ptr<const FileSnapshot>> snapshots_;
-  std::size_t prune_at_ = 0;
-  /// The main files whose index some thread is reading. Others wait for its snapshot.
-  std::set<std::uint64_t> reading_;
-  std::condition_variable read_;
+  WeakMap<std::multimap<std::uint64_t, std::weak_ptr<const FileSnapshot>>> snapshots_;
+  /// At reading an index, by the same id.
+  Turns<std::uint64_t> turns_;
 };
 
 }  // namespace tensord

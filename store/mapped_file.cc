@@ -43,6 +43,9 @@ bool has_writer(const Fd& file) {
   return false;
 }
 
+/// Whether this process owns the file, or may act as if it did: only then can it set O_NOATIME.
+bool is_own(const Fd& file) { return fcntl(file.get(), F_SETFL, O_NOATIME) == 0; }
+
 /// The file's stamp, taken at a moment after which any write must alter it.
 FileStamp settled_stamp(const Fd& file, const std::string& path) {
   for (int tries = 0; tries < 20; ++tries) {
@@ -82,6 +85,7 @@ MappedFile::MappedFile(const Fd& handle, std::string path)
       mapping_(file_.get(), 0, stamp_.size, Mapping::Access::read),
       guard_(mapping_.bytes()),
       id_(unique_id()),
+      is_own_(is_own(file_)),
       latest_(stamp_) {}
 
 bool MappedFile::is_in_core(std::uint64_t offset) const {
@@ -91,12 +95,12 @@ bool MappedFile::is_in_core(std::uint64_t offset) const {
 }
 
 // mincore's "yes" means nothing for another user's file, so a read that may not wait confirms it.
-// That read alone would not do: where it fails, it starts the disk.
+// That read alone would not do: where it fails, it starts the disk, and FUSE has no such reads.
 bool MappedFile::is_resident(std::uint64_t offset) const {
   char byte = 0;
   const iovec target{&byte, 1};
   return is_in_core(offset) &&
-         preadv2(file_.get(), &target, 1, static_cast<off_t>(offset), RWF_NOWAIT) == 1;
+         (is_own_ || preadv2(file_.get(), &target, 1, static_cast<off_t>(offset), RWF_NOWAIT) == 1);
 }
 
 std::uint64_t MappedFile::resident_bytes() const {
@@ -148,10 +152,7 @@ std::shared_ptr<const MappedFile> FileTable::map(const Fd& handle, const std::st
     std::shared_ptr<const MappedFile> known = files_[key].lock();
     if (fresh && (!known || known == outdated)) {
       files_[key] = fresh;
-      if (files_.size() > prune_at_) {
-        std::erase_if(files_, [](const auto& item) { return item.second.expired(); });
-        prune_at_ = 2 * files_.size();
-      }
+      files_.prune();
       return fresh;
     }
     lock.unlock();

@@ -12,6 +12,7 @@
 #include "store/os/fault_guard.h"
 #include "store/os/fd.h"
 #include "store/os/mapping.h"
+#include "store/os/weak_map.h"
 
 namespace tensord {
 
@@ -68,6 +69,7 @@ class MappedFile {
   Mapping mapping_;
   FaultGuard guard_;
   std::uint64_t id_;
+  bool is_own_;
 
   mutable std::mutex mutex_;
   mutable FileStamp latest_;
@@ -81,8 +83,8 @@ class FileTable {
 
  private:
   std::mutex mutex_;
-  std::map<std::pair<std::uint64_t, std::uint64_t>, std::weak_ptr<const MappedFile>> files_;
-  std::size_t prune_at_ = 0;
+  WeakMap<std::map<std::pair<std::uint64_t, std::uint64_t>, std::weak_ptr<const MappedFile>>>
+      files_;
 };
 
 /// A number that no other call returns, in this process or, all but surely, in any other.

@@ -54,21 +54,33 @@ void check_name(const std::string& name) {
   }
 }
 
+struct Folder {
+  std::vector<std::string> files;
+  std::vector<std::string> folders;
+  std::error_code error;
+};
+
+/// The names in a folder, as far as it can be read. A link counts as a file.
+Folder read_folder(const fs::path& path) {
+  Folder folder;
+  for (fs::directory_iterator it(path, folder.error), end; !folder.error && it != end;
+       it.increment(folder.error)) {
+    std::error_code ignored;
+    const bool is_file = it->is_symlink(ignored) || !it->is_directory(ignored);
+    (is_file ? folder.files : folder.folders).push_back(it->path().filename());
+  }
+  return folder;
+}
+
 void list_folder(const fs::path& root, const fs::path& relative, int depth,
                  std::set<std::string>& found) {
-  std::vector<std::string> files;
-  std::error_code error;
-  for (fs::directory_iterator it(root / relative, error), end; !error && it != end;
-       it.increment(error)) {
-    const std::string name = it->path().filename();
-    std::error_code ignored;
-    if (it->is_symlink(ignored) || !it->is_directory(ignored)) {
-      files.push_back(name);
-    } else if (!name.starts_with('.') && depth < kMaxListDepth) {
+  Folder folder = read_folder(root / relative);
+  for (const std::string& name : folder.folders) {
+    if (!name.starts_with('.') && depth < kMaxListDepth) {
       list_folder(root, relative / name, depth + 1, found);
     }
   }
-  for (const std::string& name : main_files(std::move(files), has_checkpoint_extension)) {
+  for (const std::string& name : main_files(std::move(folder.files), has_checkpoint_extension)) {
     found.insert(relative / name);
   }
   if (found.size() > kMaxListed) {
@@ -200,16 +212,9 @@ std::vector<std::string> Roots::list() const {
 }
 
 std::vector<std::string> file_names(const fs::path& folder) {
-  std::vector<std::string> names;
-  std::error_code error;
-  for (fs::directory_iterator it(folder, error), end; !error && it != end; it.increment(error)) {
-    std::error_code ignored;
-    if (it->is_symlink(ignored) || !it->is_directory(ignored)) {
-      names.push_back(it->path().filename());
-    }
-  }
-  if (error) fail_system("cannot list the folder", error.value());
-  return names;
+  Folder read = read_folder(folder);
+  if (read.error) fail_system("cannot list the folder", read.error.value());
+  return std::move(read.files);
 }
 
 }  // namespace tensord

@@ -5,9 +5,21 @@
 #include <unistd.h>
 
 #include "store/os/wait.h"
+#include "store/pieces.h"
 #include "store/tensor/fail.h"
 
 namespace tensord {
+namespace {
+
+void write_memory(const Fd& file, std::uint64_t offset, Bytes bytes) {
+  try {
+    write_all(file.get(), bytes, "cannot fill shared memory", offset);
+  } catch (const Error& error) {
+    throw Error(ErrorCode::out_of_memory, error.what());  // The kernel may speak of a full disk.
+  }
+}
+
+}  // namespace
 
 std::uint64_t Order::segment_size() const {
   // A last huge page is several times faster to fill and to map than its small pages, and is
@@ -17,7 +29,10 @@ std::uint64_t Order::segment_size() const {
 }
 
 Segment::Segment(std::unique_ptr<Order> order)
-    : id_(unique_id()), size_(order->segment_size()), order_(std::move(order)) {}
+    : id_(unique_id()),
+      size_(order->segment_size()),
+      results_(order->plans.size()),
+      order_(std::move(order)) {}
 
 std::unique_ptr<Order> Segment::take_order() {
   const std::lock_guard lock(mutex_);
@@ -57,7 +72,7 @@ bool SegmentWriter::make_huge(std::uint64_t page) {
   if (refused_ || page + kHugePage > mapping_.bytes().size()) return false;
   // The page's middle belongs to this piece alone, and is yet to be written.
   const std::byte zero{};
-  write_file(page + kHugePage / 2, {&zero, 1});
+  write_memory(file_, page + kHugePage / 2, {&zero, 1});
   for (int tries = 0; tries < 3; ++tries) {
     if (mapping_.advise(page, page + kHugePage, MADV_COLLAPSE)) {
       huge_bytes_ += kHugePage;
@@ -71,18 +86,9 @@ bool SegmentWriter::make_huge(std::uint64_t page) {
   return false;
 }
 
-void SegmentWriter::write_file(std::uint64_t offset, Bytes bytes) {
-  while (!bytes.empty()) {
-    const ssize_t written = TEMP_FAILURE_RETRY(
-        pwrite(file_.get(), bytes.data(), bytes.size(), static_cast<off_t>(offset)));
-    if (written < 0) fail_system("cannot fill shared memory", errno == ENOSPC ? ENOMEM : errno);
-    bytes = bytes.subspan(written);
-    offset += written;
-  }
-}
-
-void SegmentWriter::write(std::uint64_t begin, std::uint64_t end,
-                          const std::function<void(std::byte*)>& produce) {
+void SegmentWriter::write(Parts piece, const std::function<void(std::byte*)>& produce) {
+  const std::uint64_t begin = piece[0].offset;
+  const std::uint64_t end = end_offset(piece);
   // A piece may begin with a block that straddles into its first page from the one before.
   constexpr std::uint64_t kLongestBlock = 512;
   bool is_huge = false;
@@ -91,11 +97,15 @@ void SegmentWriter::write(std::uint64_t begin, std::uint64_t end,
     is_huge |= make_huge(page);
   }
   if (is_huge) return produce(&mapping_.bytes()[begin]);
-  // Small pages come twice as fast through write as through faults. The buffer starts as zeros so
-  // that the gaps between results show nothing of this process's memory.
-  std::vector<std::byte> buffer(end - begin);
-  produce(buffer.data());
-  write_file(begin, buffer);
+  // Small pages come twice as fast through write as through faults.
+  const auto buffer = std::make_unique_for_overwrite<std::byte[]>(end - begin);
+  // The gaps between results must show nothing of this process's memory.
+  for (std::size_t i = 1; i < piece.size(); ++i) {
+    std::fill(&buffer[end_offset(piece.first(i)) - begin], &buffer[piece[i].offset - begin],
+              std::byte{});
+  }
+  produce(buffer.get());
+  write_memory(file_, begin, {buffer.get(), end - begin});
 }
 
 void SegmentWriter::publish(Segment& segment) {

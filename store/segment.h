@@ -20,6 +20,8 @@ struct Order {
   std::vector<std::uint64_t> offsets{};
   /// Where the last one ends.
   std::uint64_t end = 0;
+  /// Whether it is for a get of one whole tensor, after which more such gets are likely.
+  bool reads_ahead = false;
 
   std::uint64_t segment_size() const;
 };
@@ -34,6 +36,7 @@ class Segment {
 
   std::uint64_t id() const { return id_; }
   std::uint64_t size() const { return size_; }
+  std::uint64_t results() const { return results_; }
   State state() const { return state_; }
 
   /// Null for all callers but the first, who must then publish or abandon the segment.
@@ -53,6 +56,7 @@ class Segment {
 
   const std::uint64_t id_;
   const std::uint64_t size_;
+  const std::uint64_t results_;
   Fd file_;
   std::uint64_t huge_bytes_ = 0;
 
@@ -67,16 +71,14 @@ class SegmentWriter {
  public:
   explicit SegmentWriter(std::uint64_t size);
 
-  /// Has `produce` write the bytes [begin, end) of the segment, at the address that it is given.
-  void write(std::uint64_t begin, std::uint64_t end,
-             const std::function<void(std::byte*)>& produce);
+  /// Has `produce` write `piece`, at an address that stands for the first part's offset.
+  void write(Parts piece, const std::function<void(std::byte*)>& produce);
 
   /// Seals the memory and gives it to `segment`.
   void publish(Segment& segment);
 
  private:
   bool make_huge(std::uint64_t page);
-  void write_file(std::uint64_t offset, Bytes bytes);
 
   Fd file_;
   Mapping mapping_;

@@ -59,6 +59,9 @@ class Snapshot {
   /// Brings into the page cache, in order, what a worker is about to map for itself.
   virtual void read_in(Parts /*parts*/, const Poll& /*poll*/) const {}
 
+  /// Reads ahead for a worker that asks for one whole tensor at a time, and now needs `parts`.
+  virtual void read_around(Parts /*parts*/, const Poll& /*poll*/) const {}
+
   /// Writes each part at its offset, where `out` stands for the first part's offset.
   virtual void read(Parts parts, std::byte* out, const Poll& poll) const = 0;
 

@@ -23,7 +23,7 @@ void print_tensors(const Checkpoint& checkpoint, const std::vector<TensorInfo>& 
   Table table({"NAME", "DTYPE", "SHAPE", ">SIZE", ""});
   std::uint64_t total = 0;
   for (const TensorInfo& tensor : tensors) {
-    const std::uint64_t bytes = byte_size(tensor.dtype, element_count(tensor.shape));
+    const std::uint64_t bytes = tensor.bytes();
     total += tensor.alias_of.empty() ? bytes : 0;
     table.add({tensor.name, std::string(to_string(tensor.dtype)), shape_text(tensor.shape),
                human_bytes(bytes), tensor.alias_of.empty() ? "" : "alias of " + tensor.alias_of});

@@ -16,9 +16,7 @@ Checkpoint Context::open() const {
     // In a shell, a path that the roots do not know is likely meant from the working folder.
     const std::filesystem::path path = arguments.checkpoint;
     std::error_code ignored;
-    const bool is_unknown = error.code() == ErrorCode::checkpoint_not_found ||
-                            error.code() == ErrorCode::permission_denied;
-    if (!is_unknown || path.is_absolute() || !std::filesystem::exists(path, ignored)) throw;
+    if (!is_absent(error) || path.is_absolute() || !std::filesystem::exists(path, ignored)) throw;
     return client.open(std::filesystem::absolute(path), options);
   }
 }

@@ -34,14 +34,6 @@ void refuse_to_replace(const fs::path& path, const Checkpoint& source) {
 
 }  // namespace
 
-void write_all(int descriptor, std::span<const std::byte> bytes, std::string_view what) {
-  while (!bytes.empty()) {
-    const ssize_t written = TEMP_FAILURE_RETRY(::write(descriptor, bytes.data(), bytes.size()));
-    if (written < 0) fail_system(what);
-    bytes = bytes.subspan(written);
-  }
-}
-
 OutputFile::OutputFile(fs::path path, const Checkpoint& source)
     : path_(std::move(path)),
       temporary_(fs::absolute(path_).parent_path() / fmt::format(".tensorctl-{:x}", unique_id())),

@@ -36,7 +36,4 @@ class OutputFile {
   std::vector<std::byte> pending_;
 };
 
-/// Writes all of `bytes`, or throws "`what`: the cause".
-void write_all(int descriptor, std::span<const std::byte> bytes, std::string_view what);
-
 }  // namespace tensord::cli

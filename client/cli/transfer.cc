@@ -16,10 +16,6 @@
 namespace tensord::cli {
 namespace {
 
-std::uint64_t size_of(const TensorInfo& tensor) {
-  return byte_size(tensor.dtype, element_count(tensor.shape));
-}
-
 /// Streams the checkpoint to `sink` under a progress bar, and returns the bytes.
 std::uint64_t stream(const Context& context, const Checkpoint& checkpoint, const char* label,
                      const StreamSink& sink) {
@@ -27,7 +23,7 @@ std::uint64_t stream(const Context& context, const Checkpoint& checkpoint, const
   std::uint64_t done = 0;
   std::uint64_t total = 0;
   const auto start = [&](const std::vector<TensorInfo>& tensors) {
-    for (const TensorInfo& tensor : tensors) total += size_of(tensor);
+    for (const TensorInfo& tensor : tensors) total += tensor.bytes();
     sink.start(tensors);
   };
   const auto data = [&](std::size_t tensor, Bytes bytes) {
@@ -48,7 +44,7 @@ std::vector<std::uint64_t> lay_out(const std::vector<TensorInfo>& tensors) {
   });
   std::vector<std::uint64_t> offsets(tensors.size());
   std::uint64_t end = 0;
-  for (const std::size_t i : order) offsets[i] = std::exchange(end, end + size_of(tensors[i]));
+  for (const std::size_t i : order) offsets[i] = std::exchange(end, end + tensors[i].bytes());
   return offsets;
 }
 
@@ -69,7 +65,7 @@ std::string safetensors_header(const std::vector<TensorInfo>& tensors,
     }
     text += fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
                         Json(tensor.name).dump(), *dtype, fmt::join(tensor.shape, ","), offsets[i],
-                        offsets[i] + size_of(tensor));
+                        offsets[i] + tensor.bytes());
   }
   text += '}';
   text.append(63 - (text.size() + 7) % 64, ' ');

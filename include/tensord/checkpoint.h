@@ -19,6 +19,8 @@ struct TensorInfo {
   Shape shape{};
   /// The earlier tensor that this one is tied to, or empty.
   std::string alias_of{};
+
+  std::uint64_t bytes() const { return byte_size(dtype, shape); }
 };
 
 /// An entry that is no dense numeric tensor, or that cannot be read.

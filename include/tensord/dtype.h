@@ -52,4 +52,8 @@ inline std::uint64_t byte_size(DType dtype, std::int64_t elements) {
 /// The product of the dimensions. Throws if one is negative or the product passes 2^58.
 TENSORD_API std::int64_t element_count(const Shape& shape);
 
+inline std::uint64_t byte_size(DType dtype, const Shape& shape) {
+  return byte_size(dtype, element_count(shape));
+}
+
 }  // namespace tensord

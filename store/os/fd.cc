@@ -24,6 +24,18 @@ Fd Fd::reopen() const {
   return {open(proc_path().c_str(), O_RDONLY | O_CLOEXEC), "cannot open the file"};
 }
 
+void write_all(int descriptor, std::span<const std::byte> bytes, std::string_view what,
+               std::optional<std::uint64_t> offset) {
+  while (!bytes.empty()) {
+    const ssize_t written = TEMP_FAILURE_RETRY(
+        offset ? pwrite(descriptor, bytes.data(), bytes.size(), static_cast<off_t>(*offset))
+               : write(descriptor, bytes.data(), bytes.size()));
+    if (written < 0) fail_system(what);
+    bytes = bytes.subspan(written);
+    if (offset) *offset += written;
+  }
+}
+
 std::string read_file(const std::string& path) {
   constexpr std::size_t kMaxBytes = 16 << 20;
   const std::string what = "cannot read " + quote(path);

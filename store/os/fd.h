@@ -1,5 +1,8 @@
 #pragma once
 
+#include <cstdint>
+#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -33,6 +36,11 @@ class Fd {
  private:
   int descriptor_ = -1;
 };
+
+/// Writes all of `bytes` at `offset` or, without one, where the descriptor stands. Throws
+/// "`what`: the cause".
+void write_all(int descriptor, std::span<const std::byte> bytes, std::string_view what,
+               std::optional<std::uint64_t> offset = std::nullopt);
 
 /// The whole of a small file.
 std::string read_file(const std::string& path);

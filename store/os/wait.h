@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <functional>
 #include <mutex>
+#include <set>
 #include <utility>
 
 namespace tensord {
@@ -33,6 +34,28 @@ class AtExit {
 
  private:
   Action action_;
+};
+
+/// Lets one thread at a time work on each key, so that the others find the work done.
+template <typename Key>
+class Turns {
+ public:
+  /// Waits for the key's turn, which lasts as long as the result.
+  [[nodiscard]] auto take(const Key& key, const std::function<void()>& poll) {
+    std::unique_lock lock(mutex_);
+    wait_polling(ended_, lock, poll, [&] { return !taken_.contains(key); });
+    taken_.insert(key);
+    return AtExit([this, key] {
+      const std::lock_guard relock(mutex_);
+      taken_.erase(key);
+      ended_.notify_all();
+    });
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable ended_;
+  std::set<Key> taken_;
 };
 
 }  // namespace tensord

@@ -23,4 +23,11 @@ Error current_error();
 /// The inverse of to_string. A word that it does not know is `internal`.
 ErrorCode parse_error_code(std::string_view name);
 
+/// Whether a daemon has answered that it has no checkpoint of that name, so that another name or
+/// another source is worth a try.
+inline bool is_absent(const Error& error) {
+  return error.code() == ErrorCode::checkpoint_not_found ||
+         error.code() == ErrorCode::permission_denied;
+}
+
 }  // namespace tensord

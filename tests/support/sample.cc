@@ -14,10 +14,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::uint64_t size_of(const Spec& tensor) {
-  return byte_size(tensor.dtype, element_count(tensor.shape));
-}
-
 /// Eight bytes of a tensor at a time. The top bit of each 16-bit exponent is clear.
 class Pattern {
  public:
@@ -40,8 +36,8 @@ std::string header_of(const std::vector<Spec>& tensors) {
   for (const Spec& tensor : tensors) {
     header += fmt::format(R"(,"{}":{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
                           tensor.name, safetensors_name(tensor.dtype).value(),
-                          fmt::join(tensor.shape, ","), offset, offset + size_of(tensor));
-    offset += size_of(tensor);
+                          fmt::join(tensor.shape, ","), offset, offset + tensor.bytes());
+    offset += tensor.bytes();
   }
   header += '}';
   return safetensors_bytes(header.append(7 - (header.size() + 7) % 8, ' '));
@@ -77,12 +73,12 @@ std::string safetensors_bytes(std::string_view header, std::string_view data) {
 
 std::string sample_bytes(const Spec& tensor, std::uint64_t seed) {
   const Pattern pattern(tensor.name, seed);
-  std::string bytes(size_of(tensor) + 7, '\0');
+  std::string bytes(tensor.bytes() + 7, '\0');
   for (std::uint64_t word = 0; word < bytes.size() / 8; ++word) {
     const std::uint64_t bits = pattern[word];
     std::memcpy(&bytes[word * 8], &bits, 8);
   }
-  bytes.resize(size_of(tensor));
+  bytes.resize(tensor.bytes());
   return bytes;
 }
 
@@ -104,7 +100,7 @@ std::uint64_t write_sparse(const fs::path& path, const std::vector<Spec>& tensor
   const std::string header = header_of(tensors);
   write_file(path, header);
   std::uint64_t size = header.size();
-  for (const Spec& tensor : tensors) size += size_of(tensor);
+  for (const Spec& tensor : tensors) size += tensor.bytes();
   fs::resize_file(path, size);
   return header.size();
 }

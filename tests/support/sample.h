@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "tensord/tensor.h"
+#include "tensord/checkpoint.h"
 
 namespace tensord::test {
 
@@ -29,11 +29,7 @@ class TempDir {
 /// Truncates and writes in place, as `cp` does. Missing folders are made.
 void write_file(const std::filesystem::path& path, std::string_view bytes);
 
-struct Spec {
-  std::string name;
-  DType dtype = DType::bf16;
-  Shape shape{};
-};
+using Spec = TensorInfo;
 
 /// A safetensors file with this header and data, and no padding.
 std::string safetensors_bytes(std::string_view header, std::string_view data = "");

@@ -74,7 +74,7 @@ Dataset describe_dataset(hid_t dataset, std::string path) {
   if (layout == H5D_CHUNKED && (std::ssize(chunk) != rank || element_count(chunk) == 0)) {
     fail(ErrorCode::bad_checkpoint, "its chunks, of {}, do not fit it", shape_text(chunk));
   }
-  const std::uint64_t bytes = byte_size(about.dtype, element_count(about.shape));
+  const std::uint64_t bytes = byte_size(about.dtype, about.shape);
   // One that was never written has no storage, and reads as its fill value.
   const hsize_t stored = layout == H5D_CONTIGUOUS ? H5Dget_storage_size(dataset) : 0;
   if (stored > 0 && !element.is_converted) {

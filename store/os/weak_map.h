@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstddef>
+#include <map>
+
+namespace tensord {
+
+/// A map whose values are weak pointers. It forgets the expired ones at a constant cost for each
+/// insertion, provided that prune() follows each.
+template <typename Map>
+class WeakMap : public Map {
+ public:
+  void prune() {
+    if (this->size() <= prune_at_) return;
+    std::erase_if(*this, [](const auto& item) { return item.second.expired(); });
+    prune_at_ = 2 * this->size();
+  }
+
+ private:
+  std::size_t prune_at_ = 0;
+};
+
+}  // namespace tensord
