@@ -51,6 +51,7 @@ std::vector<Shared> share(const Opened& opened, Cache& cache, const std::vector<
   snapshot.check(parts);
   std::vector<Shared> shared(plans.size());
   std::vector<const Plan*> built;
+  built.reserve(plans.size());
   std::vector<Part> direct;
   for (std::size_t i = 0; i < plans.size(); ++i) {
     const Plan& plan = plans[i];

@@ -124,14 +124,21 @@ class Builder {
     changed_.notify_all();
   }
 
+  /// Writes to one memory file take turns, so threads keep to different segments if they can, and a
+  /// long segment is not left for the end.
+  std::deque<Task>::iterator choose_task() {
+    constexpr std::size_t kLongJob = 40;
+    return std::ranges::min_element(queue_, {}, [](const Task& task) {
+      return std::pair(task.job->writers, task.job->unfinished < kLongJob);
+    });
+  }
+
   /// Returns false if there was no task.
   bool work_once(bool wait, const Poll& poll) {
     std::unique_lock lock(mutex_);
     if (wait) changed_.wait(lock, [&] { return !queue_.empty() || queue_ended_; });
     if (queue_.empty()) return false;
-    // Writes to one memory file take turns, so threads keep to different segments if they can.
-    auto next = std::ranges::find(queue_, 0, [](const Task& task) { return task.job->writers; });
-    if (next == queue_.end()) next = queue_.begin();
+    const auto next = choose_task();
     const Task task = std::move(*next);
     queue_.erase(next);
     ++task.job->writers;

@@ -127,6 +127,7 @@ std::vector<std::shared_ptr<Segment>> Cache::place(const std::shared_ptr<const S
     order.reads_ahead = reads_ahead;
     reserved.push_back(std::make_shared<Segment>(std::move(packed)));
     const auto resident = residents_.insert(residents_.end(), {reserved.back(), shelf, {}});
+    resident->keys.reserve(order.plans.size());
     for (std::size_t i = 0; i < order.plans.size(); ++i) {
       resident->keys.push_back(ResultKey::of(order.plans[i]));
       shelf->slots.emplace(resident->keys.back(), Shelf::Slot{resident, order.offsets[i]});

@@ -32,8 +32,10 @@ void Pager::restart_read_ahead(Extent extent) {
     return;
   }
   const std::uint64_t beyond = round_up(extent.begin + kHugePage / 2, kHugePage);
-  file_.mapping().advise(extent.begin, beyond,
-                         MADV_WILLNEED);  // So that the disk need not go back.
+  // The gap comes first, so that the disk need not go back. A call reads only so much.
+  for (std::uint64_t at = extent.begin; at < beyond; at += 2 * kFaultBytes) {
+    file_.mapping().advise(at, std::min(at + 2 * kFaultBytes, beyond), MADV_WILLNEED);
+  }
   file_.mapping().advise(beyond, beyond + 1, MADV_POPULATE_READ);
 }
 

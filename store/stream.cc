@@ -38,6 +38,7 @@ void stream(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache, std::
   std::vector<Part> unreleased;
   const AtExit release([&] { snapshot->release(unreleased); });
 
+  bool reads_around = parts.size() == 1 && !parts[0].plan->cut;
   const Plan* examined = nullptr;
   Chunk whole;
   Pieces pieces(parts, kChunkBytes);
@@ -54,6 +55,7 @@ void stream(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache, std::
       chunk = {whole.bytes.subspan(byte_size(plan.dtype, piece[0].first), size), whole.owner};
     } else {
       std::shared_ptr<std::byte> buffer = allocate_private(size);
+      if (std::exchange(reads_around, false)) snapshot->read_around(parts, poll);
       snapshot->prefetch(piece, poll);
       snapshot->read(piece, buffer.get(), poll);
       chunk = {{buffer.get(), size}, std::move(buffer)};

@@ -36,7 +36,8 @@ class Region {
 
   /// These three throw if the range does not lie within the region.
   Region part(std::uint64_t start, std::uint64_t size) const;
-  /// Reads through the descriptor, which leaves no pages in this process.
+  /// Reads through the descriptor, which leaves no pages in this process. A memcpy from the
+  /// mapping may run backwards, and then a hard disk seeks for every few pages.
   void copy(std::uint64_t start, std::span<std::byte> out) const;
   std::string text(std::uint64_t start, std::uint64_t size) const;
 

@@ -8,6 +8,7 @@
 
 #include "store/format/cursor.h"
 #include "store/format/json_limits.h"
+#include "store/format/region.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
 
@@ -65,7 +66,9 @@ class Header {
     refuse_crowded_json(
         header,
         {{kMaxTensors, "tensors"}, {kMaxMetadataKeys, "metadata keys"}, {kMaxRank, "dimensions"}});
-    const simdjson::padded_string text(header);
+    simdjson::padded_string text(header.size());
+    if (text.data() == nullptr) throw std::bad_alloc();
+    Region(input_).copy(kPrefixBytes, std::as_writable_bytes(std::span(text.data(), text.size())));
     contents_.entries.reserve(std::min(kMaxTensors, text.size() / kShortestEntry));
     json::parser parser;  // Owns the names in extents_.
     std::string_view name;

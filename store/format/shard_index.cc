@@ -8,6 +8,7 @@
 
 #include "store/format/cursor.h"
 #include "store/format/json_limits.h"
+#include "store/format/region.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
 
@@ -33,10 +34,11 @@ struct WeightMap {
   }
 };
 
-WeightMap parse(Bytes bytes) {
-  check_limit(bytes.size(), kMaxIndexBytes, "bytes of shard index");
-  refuse_crowded_json(as_text(bytes), {{kMaxMetadataKeys, "keys"}, {kMaxTensors, "tensors"}});
-  const simdjson::padded_string text(trim(as_text(bytes)));
+WeightMap parse(const Region& file) {
+  check_limit(file.size(), kMaxIndexBytes, "bytes of shard index");
+  const std::string whole = file.text(0, file.size());
+  refuse_crowded_json(whole, {{kMaxMetadataKeys, "keys"}, {kMaxTensors, "tensors"}});
+  const simdjson::padded_string text(trim(whole));
   json::parser parser;
   WeightMap map;
   try {
@@ -69,7 +71,7 @@ bool is_shard_index(Bytes bytes) {
 }
 
 Contents read_shard_index(const Input& input, Siblings& siblings) {
-  const WeightMap map = parse(input.bytes);
+  const WeightMap map = parse(Region(input));
   auto missing = map.tensors;
   Contents all;
   for (const std::string& file : map.files) {

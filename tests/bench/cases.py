@@ -26,6 +26,7 @@ from .stage import Stage
 
 FLOAT = "safetensors + .float()"
 SLICE = "get_slice + .float()"
+DECODE = "a decode into private huge pages"
 
 
 def f32(stage: Stage, model: str) -> None:
@@ -41,6 +42,7 @@ def f32(stage: Stage, model: str) -> None:
             | stage.ours("single", daemon.local, path, "f32", reset, "single")
             | stage.ours("embedded", "embedded:", path, "f32", reset)
             | stage.peer(FLOAT, "safetensors_f32", path)
+            | {DECODE: Entrant(cpp("copy", path, "f32"), reset, needs=2 * path.stat().st_size)}
             | stage.ours("small first", small.local, path, "f32", small.forget)
             | stage.ours("small later", small.local, path, "f32", small_warm, builds=False)
         )
@@ -52,6 +54,7 @@ def f32(stage: Stage, model: str) -> None:
     ):
         add(case, ours=ours, rival=f"{FLOAT}/default", target=4)
         add(case, ours=ours, rival=f"{FLOAT}/huge pages", target=1)
+    add("First worker, f32", ours="first", rival=DECODE, target=None)
     add("Embedded, f32", ours="embedded", rival=FLOAT, target=None)
     add("No huge pages, first worker", ours="small first", rival=f"{FLOAT}/default", target=1)
     add("No huge pages, later worker", ours="small later", rival=f"{FLOAT}/default", target=1.5)
@@ -72,14 +75,17 @@ def stored(stage: Stage, model: str) -> None:
     load_file = stage.python("safetensors_stored", path, rehearsal=[stage.tiny])
     entrants = stage.ours("direct", stage.direct.local, path, "stored", reset, builds=False)
     entrants["load_file"] = Entrant(load_file, reset, values="stored")
+    entrants["a bare mapping"] = Entrant(cpp("map", path), reset)
     if model != "large":  # Its copy and the page cache do not fit in memory together.
         warm = partial(daemon.ctl, "warm", path)
         entrants |= stage.ours("first", daemon.local, path, "stored", reset)
         entrants |= stage.ours("later", daemon.local, path, "stored", warm, builds=False)
-        entrants["a copy into huge pages"] = Entrant(cpp("copy", path), reset, needs=size)
+        entrants["a copy into huge pages"] = Entrant(cpp("copy", path, "bf16"), reset, needs=size)
     add = partial(stage.results.add, model=model, times=stage.results.race(entrants))
     add("Later worker, stored dtype", ours="later", rival="load_file", target=2)
+    add("Later worker, stored dtype", ours="later", rival="a bare mapping", target=None)
     add("First worker under --direct", ours="direct", rival="load_file", target=1.5)
+    add("First worker under --direct", ours="direct", rival="a bare mapping", target=None)
     add("First worker, stored dtype", ours="first", rival="a copy into huge pages", target=0.8)
     add("First worker, stored dtype", ours="first", rival="load_file", target=None)
 
@@ -308,7 +314,7 @@ def kernels(stage: Stage, model: str) -> None:
     casts = ["f16", "bf16", "f8_e4m3", "f8_e5m2", "f64", "i8", "i64"]
     blocks = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"]
     blocks += ["iq4_nl", "iq4_xs", "mxfp4"]
-    count, repeats = (1 << 15, 200) if model == "in cache" else (1 << 25, 1)
+    count, repeats = (1 << 15, 200) if model == "in cache" else (1 << 25, 5)
     entrants = {"memcpy of as many bytes": Entrant(cpp("kernel", "copy", count, repeats))}
     for dtype in casts + blocks:
         rival = "torch's cast" if dtype in casts else "gguf.dequantize"
@@ -338,7 +344,7 @@ CASES: dict[Case, list[str]] = {
     memory: USUAL,
     others: ["real", "llama"],
     cold: [*USUAL, "large"],
-    slow_disk: ["real", "small"],
+    slow_disk: USUAL,
     remote: USUAL,
     latency: ["small"],
     formats: ["real"],

@@ -12,6 +12,7 @@
 
 #include "store/os/machine.h"
 #include "store/os/mapping.h"
+#include "store/tensor/convert.h"
 #include "tests/bench/measure.h"
 #include "tests/support/process.h"
 
@@ -57,12 +58,19 @@ double read_through(const std::string& path, unsigned threads, int flags) {
 
 }  // namespace
 
-double copy_to_huge_pages(const std::string& path) {
+double map_and_read(const std::string& path) {
   const Stopwatch watch;
   const Mapping file = map_file(path);
-  const auto copy = allocate_private(file.bytes().size());
+  touch(file.bytes());
+  return watch.seconds();
+}
+
+double copy_to_huge_pages(const std::string& path, DType dtype) {
+  const Stopwatch watch;
+  const Mapping file = map_file(path);
+  const auto copy = allocate_private(byte_size(dtype, std::ssize(file.bytes()) / 2));
   in_steps(usable_cores(), file.bytes().size(), [&](std::uint64_t at, std::uint64_t size) {
-    std::memcpy(copy.get() + at, &file.bytes()[at], size);
+    convert(DType::bf16, &file.bytes()[at], dtype, copy.get() + byte_size(dtype, at / 2), size / 2);
   });
   return watch.seconds();
 }

@@ -4,10 +4,15 @@
 #include <cstdint>
 #include <string>
 
+#include "tensord/dtype.h"
+
 namespace tensord::test {
 
-/// Copies a cached file into fresh huge pages, on every core.
-double copy_to_huge_pages(const std::string& path);
+/// Maps a cached file, and reads a byte of every page.
+double map_and_read(const std::string& path);
+
+/// Takes a cached file for bf16, and writes it as `dtype` into fresh huge pages, on every core.
+double copy_to_huge_pages(const std::string& path, DType dtype);
 
 /// Reads a file with O_DIRECT on eight threads, into buffers that are reused.
 double read_direct(const std::string& path);

@@ -65,14 +65,15 @@ double kernel(const Words& words) {
 void write_checkpoint(const Words& words) {
   const std::string& kind = words.at(1);
   const std::string& path = words.at(2);
-  std::vector<Spec> tensors = vectors(kind == "small" ? 100'000 : 2, 0);
-  for (Spec& tensor : tensors) tensor.shape = {32, 64};
+  std::vector<Spec> tensors = vectors(kind == "small" ? 100'000 : kind == "tiny" ? 300 : 2, 0);
+  for (Spec& tensor : tensors) tensor.shape = kind == "tiny" ? Shape{2, 32} : Shape{32, 64};
   if (kind == "sparse") {
     tensors[0].shape = {1 << 20, 1 << 19};
     write_sparse(path, tensors);
     return;
   }
   if (kind == "llama") tensors = llama(10, 2048, 32'000);
+  if (kind == "tenfold") tensors = llama(300, 576, 256'000);
   if (kind == "large") tensors = llama(125, 2048, 32'000);
   write_sample(path, tensors);
 }
@@ -81,7 +82,8 @@ double run_job(const Words& words, std::vector<Tensor>& kept) {
   const std::string& job = words.at(0);
   if (job == "get") return warm_get(words);
   if (job == "kernel") return kernel(words);
-  if (job == "copy") return copy_to_huge_pages(words.at(1));
+  if (job == "copy") return copy_to_huge_pages(words.at(1), parse_dtype(words.at(2)));
+  if (job == "map") return map_and_read(words.at(1));
   if (job == "read-direct") return read_direct(words.at(1));
   if (job == "read") return read_sequential(words.at(1));
   if (job == "tcp") return send_over_tcp(words.at(1));

@@ -12,6 +12,7 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -29,12 +30,23 @@ def _address(array: Any) -> int:
     return int(array.data_ptr() if isinstance(array, torch.Tensor) else array.ctypes.data)
 
 
+def _ranges(arrays: Iterable[Any]) -> np.ndarray:
+    return np.array([(_address(array), array.nbytes) for array in arrays], np.uintp)
+
+
+def _read(ranges: np.ndarray, whole: bool) -> int:
+    """Reads a byte of each page or, for a digest, the whole."""
+    return int(_pages.read_ranges(ranges.ctypes.data, len(ranges), whole))
+
+
 def work(connection: socket.socket) -> None:
     lines = connection.makefile("rw", buffering=1)
     name, arguments, rehearsal = json.loads(lines.readline())
     job = getattr(jobs, name)
     if rehearsal is not None:
-        job(*rehearsal)
+        rehearsed = list(job(*rehearsal))
+        _read(_ranges(rehearsed), whole=False)
+        del rehearsed
     print("ready", os.getpid(), file=lines, flush=True)
     lines.readline()
 
@@ -43,14 +55,14 @@ def work(connection: socket.socket) -> None:
     seconds = time.perf_counter() - start
     seconds, kept = (result, []) if isinstance(result, float) else (seconds, list(result))
     # Finding the addresses is no part of any rival's work, so the clock stops for it.
-    ranges = np.array([(_address(array), array.nbytes) for array in kept], np.uintp)
+    ranges = _ranges(kept)
     if kept:
         start = time.perf_counter()
-        _pages.read_ranges(ranges.ctypes.data, len(kept), False)
+        _read(ranges, whole=False)
         seconds += time.perf_counter() - start
     print(seconds, file=lines, flush=True)
     for _ in lines:
-        print(_pages.read_ranges(ranges.ctypes.data, len(kept), True), file=lines, flush=True)
+        print(_read(ranges, whole=True), file=lines, flush=True)
 
 
 def main(path: str) -> None:
