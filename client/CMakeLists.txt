@@ -4,6 +4,7 @@ find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED)
 add_library(tensord_client STATIC
   checkpoint.cc
   client.cc
+  collector.cc
   dlpack.cc
   embedded_transport.cc
   fetch.cc
@@ -32,6 +33,7 @@ set_target_properties(tensord_shared PROPERTIES
 
 add_executable(tensorctl
   cli/arguments.cc
+  cli/commands.cc
   cli/get.cc
   cli/inspect.cc
   cli/main.cc

@@ -19,28 +19,14 @@ Checkpoint::State::State(std::shared_ptr<Link> to, Held held)
 
 void Checkpoint::State::renew_hold(std::uint64_t answering, const CallOptions& call) {
   if (answering == daemon) return;
-  Held held = link->hold(request<v1::OpenRequest>(), call);
+  Held held = link->hold(about<v1::OpenRequest>(opened), call);
   const std::lock_guard lock(hold_mutex);
   hold.swap(held.hold);
   daemon = held.reply.daemon();
 }
 
-const Checkpoint::State::Listing& Checkpoint::State::list(const CallOptions& call) {
-  return listing.get([&](Listing& all) {
-    all.tensors.reserve(std::min<std::size_t>(opened.tensors(), kMaxTensors));
-    link->call<v1::ListTensorsReply>(
-        Method::list_tensors, request<v1::ListTensorsRequest>(), call, [&](const auto& reply) {
-          for (const auto& tensor : reply.tensors()) {
-            all.tensors.push_back({tensor.name(),
-                                   parse_dtype(tensor.dtype()),
-                                   {tensor.shape().begin(), tensor.shape().end()},
-                                   tensor.alias_of()});
-          }
-          for (const auto& entry : reply.skipped()) {
-            all.skipped.push_back({entry.name(), entry.reason()});
-          }
-        });
-  });
+const Listing& Checkpoint::State::list(const CallOptions& call) {
+  return listing.get([&](Listing& all) { all = link->list_tensors(opened, call); });
 }
 
 std::optional<std::size_t> Checkpoint::State::find(const std::string& name,
@@ -61,7 +47,7 @@ const std::vector<SourceFile>& Checkpoint::files() const { return state_->files;
 
 const std::vector<std::string>& Checkpoint::names(const CallOptions& call) const {
   return state_->names.get([&](std::vector<std::string>& all) {
-    auto request = state_->request<v1::ListTensorsRequest>();
+    auto request = about<v1::ListTensorsRequest>(state_->opened);
     request.set_names_only(true);
     all.reserve(std::min<std::size_t>(state_->opened.tensors(), kMaxTensors));
     state_->link->call<v1::ListTensorsReply>(Method::list_tensors, request, call, [&](auto& reply) {
@@ -79,12 +65,8 @@ const std::vector<Skipped>& Checkpoint::skipped(const CallOptions& call) const {
 }
 
 const std::map<std::string, std::string>& Checkpoint::metadata(const CallOptions& call) const {
-  return state_->metadata.get([&](auto& all) {
-    state_->link->call<v1::MetadataReply>(
-        Method::get_metadata, state_->request<v1::CheckpointRef>(), call, [&](const auto& reply) {
-          for (const auto& pair : reply.pairs()) all[pair.key()] += pair.value();
-        });
-  });
+  return state_->metadata.get(
+      [&](auto& all) { all = state_->link->metadata(state_->opened, call); });
 }
 
 bool Checkpoint::contains(const std::string& name, const CallOptions& call) const {
@@ -98,7 +80,7 @@ const TensorInfo& Checkpoint::info(const std::string& name, const CallOptions& c
 }
 
 void Checkpoint::verify(const CallOptions& call) const {
-  state_->link->ask<v1::Empty>(Method::verify, state_->request<v1::CheckpointRef>(), call);
+  state_->link->verify(state_->opened, call);
 }
 
 }  // namespace tensord

@@ -31,21 +31,7 @@ class Lazy {
 };
 
 struct Checkpoint::State {
-  struct Listing {
-    std::vector<TensorInfo> tensors;
-    std::vector<Skipped> skipped;
-  };
-
   State(std::shared_ptr<Link> to, Held held);
-
-  /// A request about this version.
-  template <typename Request>
-  Request request() const {
-    Request message;
-    message.set_checkpoint(opened.checkpoint());
-    message.set_version(opened.version());
-    return message;
-  }
 
   /// Takes a new hold if `answering` is not the daemon that gave the last.
   void renew_hold(std::uint64_t answering, const CallOptions& call);

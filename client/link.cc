@@ -130,6 +130,38 @@ std::vector<std::string> Link::list_checkpoints(const v1::ListCheckpointsRequest
   return names;
 }
 
+Listing Link::list_tensors(const v1::OpenReply& opened, const CallOptions& options) {
+  Listing all;
+  all.tensors.reserve(std::min<std::size_t>(opened.tensors(), kMaxTensors));
+  call<v1::ListTensorsReply>(
+      Method::list_tensors, about<v1::ListTensorsRequest>(opened), options, [&](const auto& reply) {
+        for (const auto& tensor : reply.tensors()) {
+          all.tensors.push_back({tensor.name(),
+                                 parse_dtype(tensor.dtype()),
+                                 {tensor.shape().begin(), tensor.shape().end()},
+                                 tensor.alias_of()});
+        }
+        for (const auto& entry : reply.skipped()) {
+          all.skipped.push_back({entry.name(), entry.reason()});
+        }
+      });
+  return all;
+}
+
+std::map<std::string, std::string> Link::metadata(const v1::OpenReply& opened,
+                                                  const CallOptions& options) {
+  std::map<std::string, std::string> all;
+  call<v1::MetadataReply>(Method::get_metadata, about<v1::CheckpointRef>(opened), options,
+                          [&](const auto& reply) {
+                            for (const auto& pair : reply.pairs()) all[pair.key()] += pair.value();
+                          });
+  return all;
+}
+
+void Link::verify(const v1::OpenReply& opened, const CallOptions& options) {
+  ask<v1::Empty>(Method::verify, about<v1::CheckpointRef>(opened), options);
+}
+
 Held Link::hold(v1::OpenRequest request, const CallOptions& options) {
   request.set_hold(true);
   const std::string bytes = serialise(request);

@@ -6,6 +6,7 @@
 #include "client/mapper.h"
 #include "client/transport.h"
 #include "proto/messages.h"
+#include "tensord/checkpoint.h"
 
 namespace tensord {
 
@@ -13,6 +14,20 @@ namespace tensord {
 struct Held {
   v1::OpenReply reply;
   std::shared_ptr<const void> hold;
+};
+
+/// A request about the version that `opened` tells of.
+template <typename Request>
+Request about(const v1::OpenReply& opened) {
+  Request request;
+  request.set_checkpoint(opened.checkpoint());
+  request.set_version(opened.version());
+  return request;
+}
+
+struct Listing {
+  std::vector<TensorInfo> tensors;
+  std::vector<Skipped> skipped;
 };
 
 /// Typed calls to one endpoint, with all that is the same for every transport: deadlines,
@@ -58,6 +73,11 @@ class Link {
 
   std::vector<std::string> list_checkpoints(const v1::ListCheckpointsRequest& request,
                                             const CallOptions& options);
+  Listing list_tensors(const v1::OpenReply& opened, const CallOptions& options);
+  std::map<std::string, std::string> metadata(const v1::OpenReply& opened,
+                                              const CallOptions& options);
+  void verify(const v1::OpenReply& opened, const CallOptions& options);
+
   Held hold(v1::OpenRequest request, const CallOptions& options);
 
  private:

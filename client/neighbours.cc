@@ -1,5 +1,7 @@
 #include "client/neighbours.h"
 
+#include "store/os/wait.h"
+
 namespace tensord {
 
 bool Neighbours::count_get(Mapper& mapper, std::uint64_t segment, std::uint64_t results,
@@ -9,6 +11,7 @@ bool Neighbours::count_get(Mapper& mapper, std::uint64_t segment, std::uint64_t 
   // A get takes about as long as listing this many, so a listing at worst doubles the time.
   constexpr std::uint64_t kListedPerGet = 64;
   constexpr std::uint64_t kFewResults = 8;
+  trusted_until_ = std::chrono::steady_clock::now() + kPollInterval;
   return ++gets_ > kFewGets && results > kFewResults &&
          mapper.mark_if_busy(segment, wish.read_only, 2 + results / kListedPerGet);
 }
@@ -21,6 +24,7 @@ void Neighbours::add(TensorInfo tensor, Place place, const Wish& wish) {
 }
 
 std::optional<Tensor> Neighbours::take(Mapper& mapper, const std::string& name, const Wish& wish) {
+  if (std::chrono::steady_clock::now() >= trusted_until_.load()) return std::nullopt;
   std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock) return std::nullopt;
   const auto found = listed_.find(name);

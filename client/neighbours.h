@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -16,6 +17,7 @@ namespace tensord {
 /// A worker that gets thousands of small tensors one at a time would spend its time on round trips.
 /// Once it has taken a few from a mapping, the daemon lists the others there, and their gets need
 /// no daemon. This holds no segment: a place is of use only while some tensor keeps the mapping.
+/// One get in every kPollInterval still goes to the daemon, which notices if the file has changed.
 ///
 /// Thread-safe. It never waits for its lock, so a fork can leave that held.
 class Neighbours {
@@ -49,6 +51,7 @@ class Neighbours {
   };
 
   std::atomic<std::uint64_t> gets_ = 0;
+  std::atomic<std::chrono::steady_clock::time_point> trusted_until_{};
   std::mutex mutex_;
   std::unordered_map<std::string, Listed> listed_;
 };

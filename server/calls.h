@@ -63,10 +63,6 @@ void get(Call& call, const v1::GetRequest& request);
 void fetch(Call& call, const v1::FetchRequest& request);
 void warm(Call& call, const v1::FetchRequest& request);
 
-/// Builds `plans` in the cache, or reads them in if they are direct. Returns their size.
-std::uint64_t warm_plans(const Opened& opened, Cache& cache, const std::vector<Plan>& plans,
-                         const Watch& watch);
-
 // checkpoint_calls.cc
 void open(Call& call, const v1::OpenRequest& request);
 void list_tensors(Call& call, const v1::ListTensorsRequest& request);

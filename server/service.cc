@@ -4,6 +4,8 @@
 #include <google/protobuf/wire_format_lite.h>
 
 #include "server/calls.h"
+#include "store/os/unique_id.h"
+#include "store/share.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
 
@@ -46,7 +48,7 @@ void dispatch(Method method, Call& call, std::string_view request) {
     case Method::open: return run<v1::OpenRequest>(open, call, request);
     case Method::list_tensors: return run(list_tensors, call, request);
     case Method::get_metadata: return run(get_metadata, call, request);
-    case Method::warm: return run(warm, call, request);
+    case Method::warm: return run<v1::FetchRequest>(warm, call, request);
     case Method::verify: return run(verify, call, request);
     case Method::list_checkpoints: return run(list_checkpoints, call, request);
     case Method::list_files: return run(list_files, call, request);
@@ -97,8 +99,8 @@ std::uint64_t Service::preload(const std::string& checkpoint, std::optional<DTyp
                                const Poll& poll) {
   const Opened opened = store_.catalog.open(checkpoint, "", {poll});
   store_.catalog.load(opened, "");
-  return warm_plans(opened, store_.cache, make_plans(opened.snapshot->index(), {.dtype = dtype}),
-                    {poll});
+  return warm(opened.snapshot, store_.cache, make_plans(opened.snapshot->index(), {.dtype = dtype}),
+              {poll});
 }
 
 std::vector<Stat> Service::stats() const {

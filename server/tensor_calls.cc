@@ -3,6 +3,7 @@
 
 #include "proto/frame.h"
 #include "server/calls.h"
+#include "store/share.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
 
@@ -29,50 +30,6 @@ std::vector<Plan> plans_of(const Opened& opened, const v1::FetchRequest& request
     for (const auto& item : request.items()) plans.push_back(make_plan(index, read(item)));
     return plans;
   });
-}
-
-std::vector<Part> whole_parts(const std::vector<Plan>& plans) {
-  std::vector<Part> parts;
-  parts.reserve(plans.size());
-  for (const Plan& plan : plans) parts.push_back({&plan, 0, plan.elements});
-  return parts;
-}
-
-/// Where a worker finds a result: in a segment, in a direct file or, if it is empty, nowhere.
-struct Shared {
-  Placement placement{};
-  const MappedFile* file = nullptr;
-};
-
-std::vector<Shared> share(const Opened& opened, Cache& cache, const std::vector<Plan>& plans,
-                          const Watch& watch) {
-  const Snapshot& snapshot = *opened.snapshot;
-  const std::vector<Part> parts = whole_parts(plans);
-  snapshot.check(parts);
-  std::vector<Shared> shared(plans.size());
-  std::vector<const Plan*> built;
-  built.reserve(plans.size());
-  std::vector<Part> direct;
-  for (std::size_t i = 0; i < plans.size(); ++i) {
-    const Plan& plan = plans[i];
-    if (plan.elements == 0) continue;
-    const auto offset = direct_offset(snapshot, plan);
-    const DTypeInfo& type = info(plan.dtype);
-    if (offset && (type.block_length > 1 || *offset % type.block_bytes == 0)) {
-      shared[i].file = snapshot.files()[plan.entry->file].get();
-      shared[i].placement.offset = *offset;
-      direct.push_back(parts[i]);
-    } else {
-      built.push_back(&plan);
-    }
-  }
-  if (plans.size() == 1 && !plans[0].cut) snapshot.read_around(direct, watch.poll);
-  snapshot.read_in(direct, watch.poll);
-  std::vector<Placement> placements = cache.acquire(opened.snapshot, built, watch);
-  for (std::size_t i = 0; i < built.size(); ++i) {
-    shared[built[i] - plans.data()].placement = std::move(placements[i]);
-  }
-  return shared;
 }
 
 void add_neighbours(const Call& call, const Snapshot& snapshot, const v1::FetchRequest& request,
@@ -218,7 +175,7 @@ void fetch(Call& call, const v1::FetchRequest& request) {
   if (request.stream() || !call.caller.shares_memory) {
     return fetch_bytes(call, opened, std::move(plans), request);
   }
-  std::vector<Shared> shared = share(opened, call.cache(), plans, {call.poll});
+  std::vector<Shared> shared = share(opened.snapshot, call.cache(), plans, {call.poll});
   if (request.neighbours()) add_neighbours(call, *opened.snapshot, request, plans, shared);
   Headers headers(call, *opened.snapshot);
   for (std::size_t i = 0; i < plans.size(); ++i) {
@@ -226,14 +183,6 @@ void fetch(Call& call, const v1::FetchRequest& request) {
     call.served += plans[i].bytes();
   }
   headers.send({}, true);
-}
-
-std::uint64_t warm_plans(const Opened& opened, Cache& cache, const std::vector<Plan>& plans,
-                         const Watch& watch) {
-  share(opened, cache, plans, watch);
-  std::uint64_t bytes = 0;
-  for (const Plan& plan : plans) bytes += plan.bytes();
-  return bytes;
 }
 
 void warm(Call& call, const v1::FetchRequest& request) {
@@ -250,7 +199,7 @@ void warm(Call& call, const v1::FetchRequest& request) {
     call.exchange.send({progress.SerializeAsString()});
   };
   progress.set_total(
-      warm_plans(opened, call.cache(), plans_of(opened, request), {call.poll, report}));
+      warm(opened.snapshot, call.cache(), plans_of(opened, request), {call.poll, report}));
   progress.set_done(progress.total());
   call.finish(progress);
 }

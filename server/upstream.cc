@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "server/upstream_snapshot.h"
+#include "store/os/unique_id.h"
 #include "store/os/wait.h"
 #include "store/os/weak_map.h"
 #include "store/tensor/fail.h"

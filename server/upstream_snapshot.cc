@@ -10,14 +10,6 @@
 namespace tensord {
 namespace {
 
-template <typename Request>
-Request about(const Held& held) {
-  Request request;
-  request.set_checkpoint(held.reply.checkpoint());
-  request.set_version(held.reply.version());
-  return request;
-}
-
 /// Takes the first `count` elements off `parts`.
 void drop_elements(std::vector<Part>& parts, std::int64_t count) {
   for (Part& part : parts) {
@@ -68,33 +60,23 @@ Index UpstreamSnapshot::fetch_index(const Poll& poll) const {
   const auto unit = std::make_shared<const Affine>();
   Contents contents;
   std::vector<std::uint32_t> originals;
-  std::unordered_map<std::string, std::uint32_t> numbers;
-  origin_->link().call<v1::ListTensorsReply>(
-      Method::list_tensors, about<v1::ListTensorsRequest>(held), {.on_wait = poll},
-      [&](const auto& reply) {
-        for (const auto& tensor : reply.tensors()) {
-          const std::uint32_t number = contents.entries.size();
-          numbers.emplace(tensor.name(), number);
-          originals.push_back(tensor.alias_of().empty() ? number : numbers.at(tensor.alias_of()));
-          const DType dtype = parse_dtype(tensor.dtype());
-          // The origin applies a PyTorch tensor's scales. Here it matters only that it has some.
-          const bool has_scales =
-              info(dtype).kind == DTypeKind::quantised && info(dtype).block_length == 1;
-          contents.entries.push_back({.name = tensor.name(),
-                                      .dtype = dtype,
-                                      .shape = {tensor.shape().begin(), tensor.shape().end()},
-                                      .offset = number,
-                                      .affine = has_scales ? unit : nullptr});
-        }
-        for (const auto& skipped : reply.skipped()) {
-          contents.skipped.push_back({skipped.name(), skipped.reason()});
-        }
-      });
-  const auto add_pairs = [&](const auto& reply) {
-    for (const auto& pair : reply.pairs()) contents.metadata[pair.key()] += pair.value();
-  };
-  origin_->link().call<v1::MetadataReply>(Method::get_metadata, about<v1::CheckpointRef>(held),
-                                          {.on_wait = poll}, add_pairs);
+  std::unordered_map<std::string_view, std::uint32_t> numbers;
+  const Listing listing = origin_->link().list_tensors(held.reply, {.on_wait = poll});
+  for (const TensorInfo& tensor : listing.tensors) {
+    const std::uint32_t number = contents.entries.size();
+    numbers.emplace(tensor.name, number);
+    originals.push_back(tensor.alias_of.empty() ? number : numbers.at(tensor.alias_of));
+    // The origin applies a PyTorch tensor's scales. Here it matters only that it has some.
+    const DTypeInfo& type = info(tensor.dtype);
+    const bool has_scales = type.kind == DTypeKind::quantised && type.block_length == 1;
+    contents.entries.push_back({.name = tensor.name,
+                                .dtype = tensor.dtype,
+                                .shape = tensor.shape,
+                                .offset = number,
+                                .affine = has_scales ? unit : nullptr});
+  }
+  for (const auto& [name, reason] : listing.skipped) contents.skipped.push_back({name, reason});
+  contents.metadata = origin_->link().metadata(held.reply, {.on_wait = poll});
   return {held.reply.format(), std::move(contents), std::move(originals)};
 }
 
@@ -137,7 +119,7 @@ void UpstreamSnapshot::renew_hold(const Poll& poll) const {
   v1::OpenRequest replica;
   replica.set_checkpoint(name_);
   replica.set_version(std::string(portable_part(version_)));
-  for (const auto& request : {about<v1::OpenRequest>(current()), replica}) {
+  for (const auto& request : {about<v1::OpenRequest>(current().reply), replica}) {
     try {
       if (adopt(origin_->link().hold(request, {.on_wait = poll}))) return;
     } catch (const Error& error) {
@@ -168,7 +150,7 @@ void UpstreamSnapshot::fetch(std::vector<Part>& parts, std::byte* base,
                              const Origin::Turn& turn) const {
   if (parts.empty()) return;
   const Held held = current();
-  auto request = about<v1::FetchRequest>(held);
+  auto request = about<v1::FetchRequest>(held.reply);
   request.set_narrow(true);
   request.set_stream(true);
   for (const Part& part : parts) {
@@ -210,8 +192,7 @@ void UpstreamSnapshot::read(Parts parts, std::byte* out, const Poll& poll) const
 
 void UpstreamSnapshot::verify(const Poll& poll) const {
   persist(poll, [&](const Origin::Turn& turn) {
-    origin_->link().ask<v1::Empty>(Method::verify, about<v1::CheckpointRef>(current()),
-                                   {.on_wait = turn.poll});
+    origin_->link().verify(current().reply, {.on_wait = turn.poll});
   });
 }
 

@@ -13,7 +13,8 @@ add_library(tensord_tensor STATIC
   tensor/slice.cc
   tensor/text.cc
   os/fd.cc
-  os/socket.cc)
+  os/socket.cc
+  os/unique_id.cc)
 target_include_directories(tensord_tensor PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(tensord_tensor PUBLIC fmt::fmt PRIVATE hwy::hwy simdjson::simdjson)
 # A fused multiply-add would round differently from the formats' own readers.
@@ -40,6 +41,7 @@ add_library(tensord_store STATIC
   plan.cc
   roots.cc
   segment.cc
+  share.cc
   store.cc
   stream.cc)
 target_link_libraries(tensord_store

@@ -9,9 +9,9 @@
 #include <atomic>
 #include <chrono>
 #include <csignal>
-#include <random>
 #include <thread>
 
+#include "store/os/unique_id.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
 
@@ -160,14 +160,6 @@ std::shared_ptr<const MappedFile> FileTable::map(const Fd& handle, const std::st
     outdated = std::move(known);
     fresh = std::make_shared<const MappedFile>(handle, path);
   }
-}
-
-std::uint64_t unique_id() {
-  static std::atomic<std::uint64_t> next = [] {
-    std::random_device entropy;
-    return std::uint64_t{entropy()} << 32 | entropy();
-  }();
-  return ++next;
 }
 
 }  // namespace tensord

@@ -9,8 +9,8 @@
 namespace tensord {
 namespace {
 
-/// One fault maps this much, so less is not worth a system call.
-constexpr std::uint64_t kFaultBytes = 64 << 10;
+/// The least that the kernel reads ahead.
+constexpr std::uint64_t kSmallRead = 128 << 10;
 
 }  // namespace
 
@@ -27,21 +27,16 @@ bool Pager::is_resident(Extent extent) const {
 // the whole file: a third slower to read, and several times slower to map ever after. A fault just
 // beyond what it has read starts it over in huge pages.
 void Pager::restart_read_ahead(Extent extent) {
-  if (extent.end - extent.begin < 4 * kFaultBytes || has_restarted_.exchange(true) ||
+  if (extent.end - extent.begin <= kSmallRead || has_restarted_.exchange(true) ||
       !file_.is_resident(extent.begin)) {
     return;
   }
   const std::uint64_t beyond = round_up(extent.begin + kHugePage / 2, kHugePage);
-  // The gap comes first, so that the disk need not go back. A call reads only so much.
-  for (std::uint64_t at = extent.begin; at < beyond; at += 2 * kFaultBytes) {
-    file_.mapping().advise(at, std::min(at + 2 * kFaultBytes, beyond), MADV_WILLNEED);
-  }
   file_.mapping().advise(beyond, beyond + 1, MADV_POPULATE_READ);
 }
 
 void Pager::map(Extent extent, const Poll& poll) {
   constexpr std::uint64_t kStep = 4 * kHugePage;
-  if (extent.end - extent.begin <= kFaultBytes) return;
   restart_read_ahead(extent);
   for (std::uint64_t at = extent.begin; at < extent.end; at += kStep) {
     poll();
@@ -53,7 +48,7 @@ void Pager::unmap(Extent extent) {
   std::uint64_t begin = round_down(extent.begin, kHugePage);
   std::uint64_t end = round_up(extent.end, kHugePage);
   // The next small read is likely to be in the same huge page, so the latest one stays.
-  if (extent.end - extent.begin <= kFaultBytes && end - begin == kHugePage) {
+  if (extent.end - extent.begin <= kSmallRead && end - begin == kHugePage) {
     const std::uint64_t earlier = kept_.exchange(begin);
     if (earlier == begin) return;
     begin = earlier;
@@ -77,7 +72,7 @@ void Pager::read_in(Extent extent, std::optional<std::int64_t>& room, const Poll
 
 // A seek takes a hard disk as long as reading 1.5 MB, which is 2% of a block. Blocks begin only
 // when there have been as many seeks as reading the whole file in blocks would take, so a worker
-// that wants a few tensors, or a run of them, reads no more than it did.
+// that wants a few tensors, or a run of them, reads nothing more.
 void Pager::read_around(Extent extent, const Poll& poll) {
   constexpr std::uint64_t kBlock = 64 << 20;
   constexpr std::uint64_t kFewSeeks = 4;

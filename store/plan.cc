@@ -19,10 +19,6 @@ bool can_cast(const Entry& entry, DType dtype) {
   return can_convert(entry.dtype, dtype) || (entry.affine && is_target(dtype));
 }
 
-bool is_weight(DType dtype) {
-  return info(dtype).kind == DTypeKind::floating || info(dtype).kind == DTypeKind::quantised;
-}
-
 Plan plan_entry(const Index& index, std::uint32_t number, std::optional<DType> dtype,
                 const Slice& slice, const std::optional<Shard>& shard) {
   const Entry& entry = index[number];
@@ -102,6 +98,13 @@ std::vector<Plan> make_plans(const Index& index, const Filter& filter) {
                    rule == filter.shards.end() ? std::nullopt : std::optional(rule->shard)));
   }
   return plans;
+}
+
+std::vector<Part> whole_parts(const std::vector<Plan>& plans) {
+  std::vector<Part> parts;
+  parts.reserve(plans.size());
+  for (const Plan& plan : plans) parts.push_back({&plan, 0, plan.elements});
+  return parts;
 }
 
 Plan neighbour_plan(const Index& index, std::uint32_t number, std::optional<DType> dtype) {

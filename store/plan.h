@@ -53,6 +53,9 @@ Plan make_plan(const Index& index, const Request& request);
 /// A plan for each tensor that `filter` lets through, in the order of the index.
 std::vector<Plan> make_plans(const Index& index, const Filter& filter);
 
+/// Each of `plans` as one part.
+std::vector<Part> whole_parts(const std::vector<Plan>& plans);
+
 /// The whole of entry `number`, cast to `dtype` if it is floating or quantised, and if it can be.
 Plan neighbour_plan(const Index& index, std::uint32_t number, std::optional<DType> dtype);
 

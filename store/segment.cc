@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "store/os/unique_id.h"
 #include "store/os/wait.h"
 #include "store/pieces.h"
 #include "store/tensor/fail.h"

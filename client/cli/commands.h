@@ -1,9 +1,11 @@
 #pragma once
 
+#include <filesystem>
 #include <nlohmann/json.hpp>
 #include <string>
 
 #include "client/cli/arguments.h"
+#include "store/tensor/fail.h"
 
 namespace tensord::cli {
 
@@ -14,6 +16,20 @@ struct Context {
   const Arguments& arguments;
   Client client;
   CallOptions call;
+
+  /// Returns action(name), for the checkpoint that the command names.
+  template <typename Action>
+  auto with_checkpoint(const Action& action) const {
+    try {
+      return action(arguments.checkpoint);
+    } catch (const Error& error) {
+      // In a shell, a path that the roots do not know is likely meant from the working folder.
+      const std::filesystem::path path = arguments.checkpoint;
+      std::error_code ignored;
+      if (!is_absent(error) || path.is_absolute() || !std::filesystem::exists(path, ignored)) throw;
+      return action(std::filesystem::absolute(path).native());
+    }
+  }
 
   Checkpoint open() const;
 

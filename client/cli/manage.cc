@@ -28,11 +28,15 @@ void load(const Context& context) {
 }
 
 void unload(const Context& context) {
-  report_freed(context, context.client.unload(context.arguments.checkpoint, context.call));
+  report_freed(context, context.with_checkpoint([&](const std::string& name) {
+    return context.client.unload(name, context.call);
+  }));
 }
 
 void evict(const Context& context) {
-  report_freed(context, context.client.evict(context.arguments.checkpoint, context.call));
+  report_freed(context, context.with_checkpoint([&](const std::string& name) {
+    return context.client.evict(name, context.call);
+  }));
 }
 
 void warm(const Context& context) {

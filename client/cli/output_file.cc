@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "store/mapped_file.h"
+#include "store/os/unique_id.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
 

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "store/format/gather.h"
+#include "store/format/shelf.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
 

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "store/format/index.h"
-#include "store/format/shelf.h"
+#include "store/os/unique_id.h"
 
 namespace tensord {
 
@@ -20,7 +20,7 @@ class ByteStream : public Unpacker {
 
  protected:
   /// Sets this stream's things on the shelf apart from all others.
-  const std::uint64_t serial_ = shelf::serial_number();
+  const std::uint64_t serial_ = unique_id();
 
  private:
   mutable std::mutex slab_mutex_;

@@ -9,6 +9,7 @@
 #include <list>
 
 #include "store/format/byte_stream.h"
+#include "store/format/shelf.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
 

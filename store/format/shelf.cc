@@ -5,7 +5,6 @@
 #include <pthread.h>
 
 #include <algorithm>
-#include <atomic>
 #include <list>
 #include <mutex>
 #include <thread>
@@ -88,11 +87,6 @@ std::shared_ptr<void> take_any(const std::string& key) {
   std::shared_ptr<void> thing = std::move(found->thing);
   shelf.items.erase(found);
   return thing;
-}
-
-std::uint64_t serial_number() {
-  static std::atomic<std::uint64_t> last = 0;
-  return ++last;
 }
 
 }  // namespace tensord::shelf

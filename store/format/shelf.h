@@ -24,7 +24,4 @@ std::shared_ptr<Thing> take(const std::string& key) {
   return std::static_pointer_cast<Thing>(take_any(key));
 }
 
-/// A number that no other call in this process returns, from which to make keys.
-std::uint64_t serial_number();
-
 }  // namespace tensord::shelf

@@ -1,61 +1,13 @@
-// Files that change, and disks that fail or hang.
+// Files that change.
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <future>
-
 #include "tests/daemon/served.h"
 
 namespace tensord::test {
-namespace {
 
 namespace fs = std::filesystem;
-
-bool lacks_fuse() { return access("/dev/fuse", R_OK | W_OK) != 0; }
-
-/// A daemon with a sound root, and a second whose disk misbehaves on demand.
-struct Faulty {
-  Faulty() {
-    write_sample(disk / "slow", tensors);
-    require(eventually([&] { return fs::exists(mount / "slow"); }), "the file system mounts");
-  }
-
-  ~Faulty() {
-    for (const char* flag : {"hang", "freeze"}) fs::remove(disk / flag);
-    served.daemon.stop(SIGKILL);
-    file_system.kill(SIGTERM);
-  }
-
-  void set(const char* flag) const { write_file(disk / flag, ""); }
-  void clear(const char* flag) const { fs::remove(disk / flag); }
-
-  /// Starts a load, and returns once the daemon is stuck in the middle of it.
-  std::future<std::vector<Tensor>> start_hung_load(const std::string& endpoint,
-                                                   const CallOptions& call = {}) const {
-    const Checkpoint checkpoint = Client::connect(endpoint).open("slow");
-    set("hang");
-    auto load =
-        std::async(std::launch::async, [=] { return checkpoint.load(kAsF32, {.call = call}); });
-    require(eventually([&] { return fs::exists(disk / "hanging"); }), "the read hangs");
-    return load;
-  }
-
-  std::string either_endpoint() const {
-    std::string endpoint;
-    SUBCASE("unix") { endpoint = served.daemon.local(); }
-    SUBCASE("grpc") { endpoint = served.daemon.remote(); }
-    return endpoint;
-  }
-
-  const std::vector<Spec> tensors = vectors(6, 2 * kMiB);
-  const TempDir disk;
-  const TempDir mount;
-  Process file_system{[&] { exec({FAULTY_FS, disk.path(), mount.path()}); }};
-  Served served{vectors(4, 2 * kMiB), {mount.path()}, {.grpc = true}};
-};
-
-}  // namespace
 
 TEST_CASE("a file changed in place fails the open checkpoint, and spares the tensors in hand") {
   const Served served(vectors(3, kMiB));
@@ -148,78 +100,6 @@ TEST_CASE("a FIFO or a device is refused without being opened") {
   CHECK_FAILS(served.open("pipe.safetensors"), bad_checkpoint, "FIFO");
   CHECK_FAILS(served.open("/dev/null"), bad_checkpoint, "device");
   CHECK(is_sample(served.open().get("t0")));
-}
-
-TEST_CASE_FIXTURE(Faulty, "a change in the middle of a read fails that read" *
-                              doctest::skip(lacks_fuse())) {
-  auto load = start_hung_load(either_endpoint());
-  write_sample(disk / "slow", tensors, 2);
-  clear("hang");
-  CHECK_FAILS(load.get(), changed, "changed, reopen");
-  CHECK(served.daemon.stat("cached_bytes") == 0);
-  CHECK(are_samples(served.open("slow").load(), 2));
-}
-
-TEST_CASE_FIXTURE(Faulty, "a truncation in the middle of a read fails that read" *
-                              doctest::skip(lacks_fuse())) {
-  auto load = start_hung_load(either_endpoint());
-  fs::resize_file(disk / "slow", 4096);
-  clear("hang");
-  CHECK_FAILS(load.get(), changed, "changed, reopen");
-  CHECK_FAILS(served.open("slow"), bad_checkpoint, "incomplete");
-}
-
-TEST_CASE_FIXTURE(Faulty, "an I/O error gives no zeros, and passes" * doctest::skip(lacks_fuse())) {
-  const Checkpoint checkpoint = Client::connect(either_endpoint()).open("slow");
-  set("fail");
-  CHECK_FAILS(checkpoint.load(kAsF32), io, "I/O error");
-  clear("fail");
-  CHECK(are_samples(served.open("slow").load(kAsF32)));
-  CHECK(are_samples(checkpoint.load()));
-}
-
-TEST_CASE_FIXTURE(Faulty, "a hung mount stalls no other checkpoint" * doctest::skip(lacks_fuse())) {
-  std::stop_source source;
-  auto load = start_hung_load(either_endpoint(), {.stop = source.get_token()});
-  set("freeze");
-  const CallOptions soon{.deadline =
-                             std::chrono::steady_clock::now() + std::chrono::milliseconds(200)};
-  CHECK_FAILS(served.daemon.connect().open("slow", {.call = soon}), deadline_exceeded, "deadline");
-  CHECK(are_samples(served.open().load(kAsF32)));
-  CHECK(are_samples(Client::connect(served.daemon.remote()).open("model").load()));
-  CHECK(served.daemon.ctl({"files"}).code == 0);
-  replace_sample(served.path, served.tensors, 2);
-  CHECK(eventually([&] { return served.daemon.stat("checkpoints") == 1; }));
-  source.request_stop();
-  CHECK_FAILS(load.get(), cancelled, "cancelled");
-}
-
-TEST_CASE_FIXTURE(Faulty, "if a decode's caller leaves, one who waits takes over" *
-                              doctest::skip(lacks_fuse())) {
-  std::stop_source source;
-  auto leaving = start_hung_load(served.daemon.local(), {.stop = source.get_token()});
-  auto waiting = std::async(std::launch::async, [&] { return served.open("slow").load(kAsF32); });
-  REQUIRE(eventually([&] { return served.daemon.stat("hits_total") > 0; }));
-  source.request_stop();
-  CHECK_FAILS(leaving.get(), cancelled, "cancelled");
-  clear("hang");
-  CHECK(are_samples(waiting.get()));
-}
-
-TEST_CASE_FIXTURE(Faulty, "a small get does not wait for the batch that has it" *
-                              doctest::skip(lacks_fuse())) {
-  write_file(served.root / "both/model.safetensors.index.json",
-             R"({"weight_map": {"big": ")" + mount / "big" + R"(", "small": "small"}})");
-  write_sample(disk / "big", {{"big", DType::bf16, {40 * kMiB}}});
-  write_sample(served.root / "both/small", {{"small", DType::bf16, {8}}});
-  const Checkpoint checkpoint = served.open("both");
-  set("hang");
-  auto load = std::async(std::launch::async, [&] { return checkpoint.load(); });
-  REQUIRE(eventually([&] { return fs::exists(disk / "hanging"); }));
-  CHECK(is_sample(checkpoint.get("small")));
-  clear("hang");
-  CHECK(are_samples(load.get()));
-  CHECK(served.daemon.stat("misses_total") == 2);
 }
 
 }  // namespace tensord::test

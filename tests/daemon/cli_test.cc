@@ -109,6 +109,17 @@ TEST_CASE_FIXTURE(Cli, "export writes safetensors whole, and never over its sour
   CHECK(std::distance(fs::directory_iterator(root.path()), {}) == 3);
 }
 
+TEST_CASE_FIXTURE(Cli, "every command takes a path from the working folder") {
+  const auto enter_parent = [&] { fs::current_path(root.path().parent_path()); };
+  for (const char* command : {"ls", "verify", "load", "warm", "evict", "unload"}) {
+    const Output output = run({program("tensorctl"), "--endpoint", daemon.local(), command,
+                               root.path().filename() / "model"},
+                              enter_parent);
+    CHECK_MESSAGE(output.code == 0, command, ": ", output.err);
+  }
+  CHECK(daemon.stat("checkpoints") == 0);
+}
+
 TEST_CASE_FIXTURE(Cli, "verify prints each tensor's SHA-256") {
   write_file(root / "abc",
              safetensors_bytes(R"({"none":{"dtype":"U8","shape":[0],"data_offsets":[0,0]},)"

@@ -2,7 +2,7 @@
 //
 // Shows FOLDER through FUSE. Reads past a file's first 256 KiB hang while FOLDER/hang exists, and
 // fail while FOLDER/fail does. FOLDER/hanging appears once a read hangs. While FOLDER/freeze
-// exists, even stat hangs.
+// exists, even stat hangs. While FOLDER/reads exists, each read adds its offset and size to it.
 #define FUSE_USE_VERSION 31
 #include <fcntl.h>
 #include <fuse.h>
@@ -10,6 +10,8 @@
 
 #include <array>
 #include <cerrno>
+#include <cstdint>
+#include <cstdio>
 #include <string>
 
 namespace {
@@ -39,7 +41,12 @@ int on_read(const char* /*path*/, char* out, size_t size, off_t offset, fuse_fil
     hang_while("hang");
     if (is_set("fail")) return -EIO;
   }
-  return static_cast<int>(pread(static_cast<int>(file->fh), out, size, offset));
+  const ssize_t got = pread(static_cast<int>(file->fh), out, size, offset);
+  if (const int log = openat(folder, "reads", O_WRONLY | O_APPEND); log >= 0) {
+    dprintf(log, "%jd %zd\n", static_cast<std::intmax_t>(offset), got);
+    close(log);
+  }
+  return static_cast<int>(got);
 }
 
 int on_release(const char* /*path*/, fuse_file_info* file) {

@@ -10,6 +10,7 @@
 
 #include "client/python/native/call.h"
 #include "client/python/native/framework.h"
+#include "store/tensor/convert.h"
 #include "tensord/client.h"
 
 namespace tensord::python {
@@ -196,11 +197,6 @@ void bind_checkpoint(nb::module_& module) {
       .def("warm", warm);
 }
 
-bool is_weight(std::string_view dtype) {
-  const DTypeKind kind = info(parse_dtype(dtype)).kind;
-  return kind == DTypeKind::floating || kind == DTypeKind::quantised;
-}
-
 }  // namespace
 }  // namespace tensord::python
 
@@ -210,7 +206,9 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   nanobind::set_leak_warnings(false);
   translate_errors();
   module.attr("VERSION") = TENSORD_VERSION;
-  module.def("is_weight", is_weight);
+  module.def("is_weight", [](std::string_view dtype) {
+    return tensord::is_weight(tensord::parse_dtype(dtype));
+  });
   Framework::bind(module);
   bind_checkpoint(module);
   bind_client(module);

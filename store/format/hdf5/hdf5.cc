@@ -4,8 +4,8 @@
 
 #include "store/format/cursor.h"
 #include "store/format/hdf5/helper.h"
-#include "store/format/shelf.h"
 #include "store/format/zip.h"
+#include "store/os/unique_id.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
 
@@ -63,8 +63,7 @@ class Listing {
   Listing(const Region& packed, const Region& file)
       : descriptor_(packed.descriptor()),
         file_(file),
-        place_{shelf::serial_number(), packed.offset(), packed.size(), file.size(),
-               file.is_decoded()} {}
+        place_{unique_id(), packed.offset(), packed.size(), file.size(), file.is_decoded()} {}
 
   Contents read() && {
     hdf5::list_file(descriptor_, place_, [&](Kind kind, std::string_view payload) {

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <vector>
+
+#include "client/link.h"
+#include "client/receiver.h"
+
+namespace tensord {
+
+TensorInfo describe(const v1::FetchReply::Header& header);
+
+/// Builds tensors from the replies to a Fetch: in shared memory if the link has any, and else in
+/// private memory.
+class Collector {
+ public:
+  Collector(Link& link, bool read_only)
+      : mapper_(link.shares_memory() ? &link.mapper() : nullptr), read_only_(read_only) {}
+
+  void take(const v1::FetchReply& reply, const Payload& payload) {
+    mapper_ != nullptr ? map(reply, payload) : receive(reply, payload);
+  }
+
+  std::vector<Tensor> finish();
+
+  /// The last that was mapped.
+  const v1::FetchReply::Segment& segment() const { return segment_; }
+
+ private:
+  void add(TensorInfo tensor, std::shared_ptr<std::byte> data);
+  void map(const v1::FetchReply& reply, const Payload& payload);
+  void receive(const v1::FetchReply& reply, const Payload& payload);
+
+  Mapper* const mapper_;
+  const bool read_only_;
+  Receiver receiver_;
+  v1::FetchReply::Segment segment_;
+  std::vector<Tensor> tensors_;
+};
+
+}  // namespace tensord
