@@ -10,6 +10,7 @@ from .launch import BUILD, REPOSITORY
 from .race import Results
 from .stage import Stage
 
+SLOW = ("small", "tenfold", "large")
 MARK = "<!-- ./dev bench --write replaces all that follows. -->\n"
 
 
@@ -32,7 +33,9 @@ def main() -> None:
     names = [case.__name__ for case in CASES]
     parser = argparse.ArgumentParser("./dev bench", description="Races tensord against its rivals.")
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(names)}")
-    parser.add_argument("--model", action="append", help="only real, llama, small or large")
+    parser.add_argument(
+        "--model", action="append", help="only real, llama, small, tenfold or large"
+    )
     parser.add_argument("--rounds", type=int, help="how many turns each rival takes")
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
@@ -49,7 +52,7 @@ def main() -> None:
         stage = Stage(stack)
         for case, model in chosen:
             print(f"{case.__name__}, {model}", file=sys.stderr)
-            stage.results = Results(options.rounds or (1 if model in ("small", "large") else 3))
+            stage.results = Results(options.rounds or (3 if model in SLOW else 5))
             case(stage, model)
             record(case, model).write_bytes(pickle.dumps(stage.results))
     print(report.table(collect(chosen)))

@@ -30,22 +30,23 @@ DECODE = "a decode into private huge pages"
 
 
 def f32(stage: Stage, model: str) -> None:
-    path, daemon = stage.model(model), stage.daemon
+    path, daemon, small = stage.model(model), stage.daemon, stage.small_pages
     reset = partial(stage.reset, path)
-    warm = partial(daemon.ctl, "warm", path, "--dtype", "f32")
-    with contextlib.ExitStack() as stack:
-        small = Daemon(stack, stage.scratch / "small", stage.folder, huge_pages=False)
-        small_warm = partial(small.ctl, "warm", path, "--dtype", "f32")
-        times = stage.results.race(
-            stage.ours("first", daemon.local, path, "f32", reset)
-            | stage.ours("later", daemon.local, path, "f32", warm, builds=False)
-            | stage.ours("single", daemon.local, path, "f32", reset, "single")
-            | stage.ours("embedded", "embedded:", path, "f32", reset)
-            | stage.peer(FLOAT, "safetensors_f32", path)
-            | {DECODE: Entrant(cpp("copy", path, "f32"), reset, needs=2 * path.stat().st_size)}
-            | stage.ours("small first", small.local, path, "f32", small.forget)
-            | stage.ours("small later", small.local, path, "f32", small_warm, builds=False)
-        )
+
+    def warm(which: Daemon) -> None:
+        reset()
+        which.ctl("warm", path, "--dtype", "f32")
+
+    times = stage.results.race(
+        stage.ours("first", daemon.local, path, "f32", reset)
+        | stage.ours("later", daemon.local, path, "f32", partial(warm, daemon), builds=False)
+        | stage.ours("single", daemon.local, path, "f32", reset, "single")
+        | stage.ours("embedded", "embedded:", path, "f32", reset)
+        | stage.peer(FLOAT, "safetensors_f32", path)
+        | {DECODE: Entrant(cpp("copy", path, "f32"), reset, needs=2 * path.stat().st_size)}
+        | stage.ours("small first", small.local, path, "f32", reset)
+        | stage.ours("small later", small.local, path, "f32", partial(warm, small), builds=False)
+    )
     add = partial(stage.results.add, model=model, times=times)
     add("Later worker, f32", ours="later", rival=FLOAT, target=12)
     for case, ours in (
@@ -107,8 +108,7 @@ def cold(stage: Stage, model: str) -> None:
     path = stage.model(model)
 
     def chill() -> None:
-        stage.daemon.forget()
-        stage.direct.forget()
+        stage.forget()
         drop_from_page_cache(path)
 
     size = path.stat().st_size
@@ -337,15 +337,15 @@ Case = Callable[[Stage, str], None]
 
 #: Each case, and the models that it runs on.
 CASES: dict[Case, list[str]] = {
-    f32: USUAL,
+    f32: [*USUAL, "tenfold"],
     together: USUAL,
-    stored: [*USUAL, "large"],
-    shards: USUAL,
+    stored: [*USUAL, "tenfold", "large"],
+    shards: [*USUAL, "tenfold"],
     memory: USUAL,
     others: ["real", "llama"],
-    cold: [*USUAL, "large"],
+    cold: [*USUAL, "tenfold", "large"],
     slow_disk: USUAL,
-    remote: USUAL,
+    remote: [*USUAL, "tenfold"],
     latency: ["small"],
     formats: ["real"],
     kernels: ["in cache", "out of cache"],

@@ -148,8 +148,10 @@ class Daemon:
         return json.loads(subprocess.check_output([str(word) for word in command]))
 
     def forget(self) -> None:
-        for file in self.ctl("files")["files"]:
-            self.ctl("unload", file["checkpoint"])
+        # The hold of a remote worker ends a moment after the worker.
+        while files := self.ctl("files")["files"]:
+            for file in files:
+                self.ctl("unload", file["checkpoint"])
 
 
 def slow_link(address: str, bytes_per_second: float) -> str:

@@ -26,6 +26,7 @@ class Stage:
         roots = [self.folder, self.scratch]
         self.daemon = Daemon(stack, self.scratch / "plain", *roots)
         self.direct = Daemon(stack, self.scratch / "direct", *(f"--direct={r}" for r in roots))
+        self.small_pages = Daemon(stack, self.scratch / "small", *roots, huge_pages=False)
         self.tiny = self.model("tiny")
 
     def model(self, kind: str) -> Path:
@@ -41,10 +42,13 @@ class Stage:
             partial.rename(path)
         return path
 
+    def forget(self) -> None:
+        for daemon in (self.daemon, self.direct, self.small_pages):
+            daemon.forget()
+
     def reset(self, path: Path) -> None:
         """No daemon knows anything, and the file is in the page cache."""
-        self.daemon.forget()
-        self.direct.forget()
+        self.forget()
         bring_into_page_cache(path)
 
     def loaders(self, endpoint: str, path: Path, dtype: str, mode: str) -> dict[str, Start]:

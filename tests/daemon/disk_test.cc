@@ -152,10 +152,10 @@ TEST_CASE_FIXTURE(Faulty, "a small get does not wait for the batch that has it" 
 
 TEST_CASE_FIXTURE(Faulty, "a long header and a batch are read from front to back" *
                               doctest::skip(lacks_fuse())) {
-  write_sample(disk / "many", vectors(60'000, 256));
-  const Reads reads = reads_for([&] { CHECK(are_samples(served.open("many").load(kAsF32))); });
-  CHECK(reads.bytes == fs::file_size(disk / "many"));
-  CHECK(reads.seeks <= 3);
+  write_sample(disk / "many", vectors(80'000, 256));
+  std::optional<Checkpoint> checkpoint;
+  CHECK(reads_for([&] { checkpoint = served.open("many"); }).seeks == 0);
+  CHECK(reads_for([&] { CHECK(are_samples(checkpoint->load(kAsF32))); }).seeks <= 3);
 }
 
 TEST_CASE_FIXTURE(Faulty, "gets in any order seek little, and a few gets read little" *
