@@ -23,26 +23,14 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-/// Asks for the input some way past `at`. The processor's own prefetcher stops at each page's end.
-HWY_INLINE void prefetch_after(const void* at) {
-  constexpr std::uintptr_t kDistance = 1024;
-  __builtin_prefetch(
-      reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(at) + kDistance));
-}
-
-/// Calls step(tag, i) for whole vectors of floats, then for single lanes up to `count`. Element i
-/// is read from `in` + i * `width`.
+/// Calls step(tag, i) for whole vectors of floats, then for single lanes up to `count`.
 template <typename Step>
-HWY_INLINE void for_each_vector(const void* in, std::size_t width, std::size_t count,
-                                const Step& step) {
+HWY_INLINE void for_each_vector(std::size_t count, const Step& step) {
   const hn::ScalableTag<float> d;
   const std::size_t lanes = hn::Lanes(d);
   std::size_t i = 0;
-  for (; i + 2 * lanes <= count; i += 2 * lanes) {
-    prefetch_after(static_cast<const std::byte*>(in) + i * width);
-    step(d, i);
-    step(d, i + lanes);
-  }
+  // Unrolled, this is a tenth slower from main memory.
+  for (; i + lanes <= count; i += lanes) step(d, i);
   for (; i < count; ++i) step(hn::CappedTag<float, 1>(), i);
 }
 
@@ -74,13 +62,13 @@ HWY_INLINE void store_halves(D /*floats*/, V halves, std::byte* out) {
 }
 
 void decode_bf16(const std::byte* in, std::size_t count, float* out) {
-  for_each_vector(in, 2, count, [=](auto d, std::size_t i) HWY_ATTR {
+  for_each_vector(count, [=](auto d, std::size_t i) HWY_ATTR {
     hn::StoreU(hn::BitCast(d, hn::ShiftLeft<16>(load_halves(d, in + 2 * i))), d, out + i);
   });
 }
 
 void decode_f16(const std::byte* in, std::size_t count, float* out) {
-  for_each_vector(in, 2, count, [=](auto d, std::size_t i) HWY_ATTR {
+  for_each_vector(count, [=](auto d, std::size_t i) HWY_ATTR {
 #ifdef TENSORD_NATIVE_F16
     const hn::Rebind<hwy::float16_t, decltype(d)> d16;
     hn::StoreU(hn::PromoteTo(d, load_bytes(d16, in + 2 * i)), d, out + i);
@@ -100,7 +88,7 @@ void decode_f16(const std::byte* in, std::size_t count, float* out) {
 }
 
 void encode_bf16(const float* in, std::size_t count, std::byte* out) {
-  for_each_vector(in, 4, count, [=](auto d, std::size_t i) HWY_ATTR {
+  for_each_vector(count, [=](auto d, std::size_t i) HWY_ATTR {
     const hn::RebindToUnsigned<decltype(d)> du;
     const auto value = hn::LoadU(d, in + i);
     const auto bits = hn::BitCast(du, value);
@@ -112,7 +100,7 @@ void encode_bf16(const float* in, std::size_t count, std::byte* out) {
 }
 
 void encode_f16(const float* in, std::size_t count, std::byte* out) {
-  for_each_vector(in, 4, count, [=](auto d, std::size_t i) HWY_ATTR {
+  for_each_vector(count, [=](auto d, std::size_t i) HWY_ATTR {
     const auto value = hn::LoadU(d, in + i);
 #ifdef TENSORD_NATIVE_F16
     const hn::Rebind<hwy::float16_t, decltype(d)> d16;
@@ -142,21 +130,11 @@ void encode_f32(const float* in, std::size_t count, std::byte* out) {
 /// The compiler vectorises this for each target, and rounds as the language says.
 template <typename Stored, typename Value = Stored>
 void decode_number(const std::byte* HWY_RESTRICT in, std::size_t count, float* HWY_RESTRICT out) {
-  const auto decode = [=](std::size_t i) HWY_ATTR {
+  for (std::size_t i = 0; i < count; ++i) {
     Stored value;
     std::memcpy(&value, in + i * sizeof(value), sizeof(value));
     out[i] = static_cast<float>(static_cast<Value>(value));
-  };
-  constexpr std::size_t kStep = 64;
-  std::size_t done = 0;
-  for (; done + kStep <= count; done += kStep) {
-    for (std::size_t line = 0; line < sizeof(Stored); ++line) {
-      prefetch_after(in + done * sizeof(Stored) + line * kStep);
-    }
-#pragma GCC unroll 4
-    for (std::size_t i = 0; i < kStep; ++i) decode(done + i);
   }
-  for (; done < count; ++done) decode(done);
 }
 
 /// The value of a pattern that has a sign bit, then exponent and mantissa bits.
@@ -197,7 +175,7 @@ const float* table() {
 template <DType dtype>
 void decode_f8(const std::byte* in, std::size_t count, float* out) {
   const float* values = table<dtype>();
-  for_each_vector(in, 1, count, [=](auto d, std::size_t i) HWY_ATTR {
+  for_each_vector(count, [=](auto d, std::size_t i) HWY_ATTR {
     const auto bits = load_bytes(hn::Rebind<std::uint8_t, decltype(d)>(), in + i);
     const auto index = hn::PromoteTo(hn::RebindToSigned<decltype(d)>(), bits);
     hn::StoreU(hn::GatherIndex(d, values, index), d, out + i);
