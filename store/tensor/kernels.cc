@@ -130,6 +130,7 @@ void encode_f32(const float* in, std::size_t count, std::byte* out) {
 /// The compiler vectorises this for each target, and rounds as the language says.
 template <typename Stored, typename Value = Stored>
 void decode_number(const std::byte* HWY_RESTRICT in, std::size_t count, float* HWY_RESTRICT out) {
+#pragma GCC unroll 4
   for (std::size_t i = 0; i < count; ++i) {
     Stored value;
     std::memcpy(&value, in + i * sizeof(value), sizeof(value));

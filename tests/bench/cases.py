@@ -135,11 +135,12 @@ def slow_disk(stage: Stage, model: str) -> None:
     mount.mkdir()
     subprocess.run([mounter, stage.folder, mount], check=True)
     stage.stack.callback(subprocess.run, ["fusermount3", "-uz", mount])
-    path = mount / stage.model(model).name
+    source = stage.model(model)
+    path = mount / source.name
     local = stage.daemon.local
 
     def chill() -> None:
-        stage.reset(stage.model(model))
+        stage.reset(source)
         drop_from_page_cache(path)
 
     read = "one sequential read"

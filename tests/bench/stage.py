@@ -8,7 +8,16 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
-from .launch import BUILD, Daemon, Start, Zygote, bring_into_page_cache, cpp, finished
+from .launch import (
+    BUILD,
+    Daemon,
+    Start,
+    Zygote,
+    bring_into_page_cache,
+    cpp,
+    drop_from_page_cache,
+    finished,
+)
 from .race import Entrant, Results
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,7 +39,10 @@ class Stage:
         self.tiny = self.model("tiny")
 
     def model(self, kind: str) -> Path:
-        """A checkpoint, which is written on first use and kept for later runs."""
+        """A checkpoint, which is written on first use and kept for later runs.
+
+        It is dropped from the page cache, where earlier readers may have left it in small pages.
+        """
         path = self.folder / f"{kind}.safetensors"
         if not path.exists():
             partial = path.with_suffix(".partial")
@@ -40,6 +52,8 @@ class Stage:
                 with finished(cpp("write", kind, partial)):
                     pass
             partial.rename(path)
+        self.forget()
+        drop_from_page_cache(path)
         return path
 
     def forget(self) -> None:
