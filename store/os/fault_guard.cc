@@ -2,6 +2,8 @@
 
 #include <sys/mman.h>
 
+#include <sys/syscall.h>
+#include <unistd.h>
 #include <array>
 #include <atomic>
 #include <csignal>
@@ -31,8 +33,9 @@ void on_bus_error(int number, siginfo_t* fault, void* context) {
     const std::size_t size = slot.size;
     if (start == 0 || address - start >= size || slot.start != start) continue;
     slot.faulted = true;
-    if (mmap(reinterpret_cast<void*>(start), size, PROT_READ,
-             MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1, 0) != MAP_FAILED) {
+    // Not mmap, which a sanitiser wraps, and takes for a write that races with other readers.
+    if (syscall(SYS_mmap, start, size, PROT_READ,
+                MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1, 0L) != -1) {
       return;
     }
   }

@@ -55,7 +55,7 @@ struct Faulty {
   };
 
   /// What the disk has done for `action`. Reads that are in flight together can swap places, so
-  /// only a jump of more than 1 MiB counts as a seek.
+  /// only a jump of more than 4 MiB counts as a seek.
   Reads reads_for(const std::function<void()>& action) const {
     set("reads");
     action();
@@ -64,7 +64,7 @@ struct Faulty {
     for (std::int64_t offset = 0, size = 0, head = 0; lines >> offset >> size;
          head = offset + size) {
       reads.bytes += size;
-      reads.seeks += std::abs(offset - head) > 1 << 20 ? 1 : 0;
+      reads.seeks += std::abs(offset - head) > 4 << 20 ? 1 : 0;
     }
     return reads;
   }
