@@ -1,9 +1,9 @@
 #include "store/os/fault_guard.h"
 
 #include <sys/mman.h>
-
 #include <sys/syscall.h>
 #include <unistd.h>
+
 #include <array>
 #include <atomic>
 #include <csignal>
