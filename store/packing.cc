@@ -11,13 +11,9 @@ Packing pack(const std::shared_ptr<const Snapshot>& snapshot, std::vector<Plan> 
   if (!std::ranges::is_sorted(plans, {}, place)) std::ranges::stable_sort(plans, {}, place);
   Packing packing;
   auto& orders = packing.orders;
-  // Sorted, the results of one entry are together, and most entries have only one.
-  boost::unordered_flat_set<ResultKey> seen;
-  for (std::size_t i = 0; i < plans.size(); ++i) {
-    Plan& plan = plans[i];
-    const bool has_company = (i > 0 && plans[i - 1].number == plan.number) ||
-                             (i + 1 < plans.size() && plans[i + 1].number == plan.number);
-    if (has_company && !seen.insert(ResultKey::of(plan)).second) continue;
+  boost::unordered_flat_set<ResultKey> seen(plans.size());
+  for (Plan& plan : plans) {
+    if (!seen.insert(ResultKey::of(plan)).second) continue;
     if (orders.empty() || orders.back()->end + plan.bytes() > segment_bytes) {
       orders.push_back(std::make_unique<Order>(Order{snapshot}));
     }
