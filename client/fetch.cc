@@ -6,9 +6,16 @@
 namespace tensord {
 namespace {
 
-std::vector<Tensor> fetch(Checkpoint::State& state, v1::FetchRequest& request, Collector& collector,
-                          const CallOptions& call) {
+struct Fetched {
+  std::vector<Tensor> tensors;
+  /// The last that was mapped.
+  v1::FetchReply::Segment segment;
+};
+
+Fetched fetch(Checkpoint::State& state, v1::FetchRequest& request, bool read_only,
+              const CallOptions& call) {
   request.set_narrow(true);
+  Collector collector(*state.link, read_only);
   std::uint64_t daemon = 0;
   state.link->call_with_payload<v1::FetchReply>(Method::fetch, request, call,
                                                 [&](const auto& reply, const Payload& payload) {
@@ -21,7 +28,7 @@ std::vector<Tensor> fetch(Checkpoint::State& state, v1::FetchRequest& request, C
          request.items_size());
   }
   if (request.version() == state.opened.version()) state.renew_hold(daemon, call);
-  return tensors;
+  return {std::move(tensors), collector.segment()};
 }
 
 /// Learns what else lies in the segment of the one tensor that `request` asks for.
@@ -54,27 +61,23 @@ Tensor Checkpoint::get(const std::string& name, const GetOptions& options) const
   auto request = about<v1::FetchRequest>(state_->opened);
   if (!options.version.empty()) request.set_version(checked_text(options.version));
   write({name, options.dtype, options.slice, options.shard}, *request.add_items());
-  Collector collector(*state_->link, options.read_only);
-  Tensor tensor = std::move(fetch(*state_, request, collector, options.call)[0]);
-  const auto& segment = collector.segment();
+  auto [tensors, segment] = fetch(*state_, request, options.read_only, options.call);
   if (is_plain && state_->neighbours.count_get(mapper, segment.id(), segment.results(), wish)) {
     list_neighbours(*state_, request, wish, options.call);
   }
-  return tensor;
+  return std::move(tensors[0]);
 }
 
 std::vector<Tensor> Checkpoint::get_many(std::span<const Request> requests,
                                          const BatchOptions& options) const {
   auto request = about<v1::FetchRequest>(state_->opened);
   for (const Request& wanted : requests) write(wanted, *request.add_items());
-  Collector collector(*state_->link, options.read_only);
-  return fetch(*state_, request, collector, options.call);
+  return fetch(*state_, request, options.read_only, options.call).tensors;
 }
 
 std::vector<Tensor> Checkpoint::load(const Filter& filter, const BatchOptions& options) const {
   auto request = filtered(*state_, filter);
-  Collector collector(*state_->link, options.read_only);
-  return fetch(*state_, request, collector, options.call);
+  return fetch(*state_, request, options.read_only, options.call).tensors;
 }
 
 void Checkpoint::stream(const Filter& filter, const StreamSink& sink,

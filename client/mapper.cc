@@ -1,6 +1,7 @@
 #include "client/mapper.h"
 
 #include <unistd.h>
+
 #include <utility>
 
 #include "store/os/mapping.h"
