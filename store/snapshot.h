@@ -91,6 +91,8 @@ struct Lookup {
   Poll poll = [] {};
   /// The daemons that have passed the question on, by which a loop of upstreams is noticed.
   std::vector<std::uint64_t> via{};
+  /// Which of a folder's variants is wanted, such as "fp16". Empty for its default.
+  std::string variant{};
 };
 
 /// Where checkpoints come from: the roots, or another daemon.
