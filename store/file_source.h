@@ -18,7 +18,8 @@ class FileSource final : public Source {
   std::vector<std::string> list(const Lookup& /*lookup*/) override { return roots_.list(); }
 
  private:
-  Location main_file_of(const Location& folder);
+  std::string main_file_of(const Location& folder, const std::string& variant);
+  Member map_shard(const Location& main, const std::string& name);
   Member map(const Location& location, const std::string& name);
   std::shared_ptr<const Snapshot> snapshot_of(const Location& main, const Poll& poll);
 

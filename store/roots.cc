@@ -7,7 +7,8 @@
 #include <climits>
 #include <set>
 
-#include "store/format/folder.h"
+#include "store/format/cursor.h"
+#include "store/format/file_name.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
 
@@ -17,6 +18,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kMaxListDepth = 16;
+constexpr std::size_t kMaxSpellings = 256;
 constexpr std::size_t kMaxListed = 100'000;
 
 fs::path normal(const fs::path& path) {
@@ -36,16 +38,63 @@ fs::path real(const fs::path& path) {
   return fs::canonical(path, ignored);
 }
 
-/// Where the files of `folder` really are, if it is in a Hugging Face cache's snapshots.
-fs::path blobs_of(fs::path folder) {
+/// The repository of a Hugging Face cache in whose snapshots or blobs `folder` is, or nothing.
+fs::path repository_of(fs::path folder) {
   for (; folder.has_relative_path(); folder = folder.parent_path()) {
-    const fs::path repository = folder.parent_path();
-    if (folder.filename() == "snapshots" &&
-        repository.filename().native().find("--") != std::string::npos) {
-      return repository / "blobs";
+    if ((folder.filename() == "snapshots" || folder.filename() == "blobs") &&
+        folder.parent_path().filename().native().find("--") != std::string::npos) {
+      return folder.parent_path();
     }
   }
   return {};
+}
+
+/// Whether `target`, which `path` led to, is a blob of `repository`. One that is in the store which
+/// all repositories share counts only if the way to it is through this repository's own link.
+bool is_blob(const fs::path& target, fs::path path, const fs::path& repository) {
+  constexpr int kMaxLinks = 8;
+  constexpr std::size_t kHashLength = 64;
+  if (repository.empty()) return false;
+  if (is_within(target, repository / "blobs")) return true;
+  if (target.parent_path().parent_path() != repository.parent_path() / "blobs" ||
+      target.filename().native().size() != kHashLength) {
+    return false;
+  }
+  std::error_code error;
+  for (int links = 0; links < kMaxLinks && !error; ++links) {
+    const fs::path folder = real(path.parent_path());
+    if (folder == repository / "blobs") return real(folder / path.filename()) == target;
+    path = folder / fs::read_symlink(path, error);
+  }
+  return false;
+}
+
+/// `path` as as_utf8 spells it within a longer path that is not UTF-8.
+fs::path escaped(const fs::path& path) { return as_utf8("\xff" + path.native()).substr(4); }
+
+/// The paths under `base` that `path` may be the spelling of, itself included.
+std::vector<fs::path> spelled_as(const fs::path& path, const fs::path& base) {
+  std::vector<fs::path> found{base};
+  for (auto part = std::next(path.begin(), std::distance(base.begin(), base.end()));
+       part != path.end(); ++part) {
+    std::vector<fs::path> longer;
+    for (const fs::path& folder : found) {
+      longer.push_back(folder / *part);
+      if (part->native().find("\\x") == std::string::npos) continue;
+      const FolderEntries listing = read_folder(folder);
+      for (const auto* names : {&listing.files, &listing.folders}) {
+        for (const std::string& name : *names) {
+          if (name != part->native() && escaped(name) == escaped(*part))
+            longer.push_back(folder / name);
+        }
+      }
+    }
+    check_limit(longer.size(), kMaxSpellings, "paths that are spelled alike");
+    found = std::move(longer);
+  }
+  std::erase_if(found,
+                [&](const fs::path& other) { return other != path && is_utf8(other.native()); });
+  return found;
 }
 
 void check_name(const std::string& name) {
@@ -54,34 +103,16 @@ void check_name(const std::string& name) {
   }
 }
 
-struct Folder {
-  std::vector<std::string> files;
-  std::vector<std::string> folders;
-  std::error_code error;
-};
-
-/// The names in a folder, as far as it can be read. A link counts as a file.
-Folder read_folder(const fs::path& path) {
-  Folder folder;
-  for (fs::directory_iterator it(path, folder.error), end; !folder.error && it != end;
-       it.increment(folder.error)) {
-    std::error_code ignored;
-    const bool is_file = it->is_symlink(ignored) || !it->is_directory(ignored);
-    (is_file ? folder.files : folder.folders).push_back(it->path().filename());
-  }
-  return folder;
-}
-
 void list_folder(const fs::path& root, const fs::path& relative, int depth,
                  std::set<std::string>& found) {
-  Folder folder = read_folder(root / relative);
+  FolderEntries folder = read_folder(root / relative);
   for (const std::string& name : folder.folders) {
     if (!name.starts_with('.') && depth < kMaxListDepth) {
       list_folder(root, relative / name, depth + 1, found);
     }
   }
   for (const std::string& name : main_files(std::move(folder.files), has_checkpoint_extension)) {
-    found.insert(relative / name);
+    found.insert(as_utf8((relative / name).native()));
   }
   if (found.size() > kMaxListed) {
     fail(ErrorCode::limit, "the roots hold more than {} checkpoints, too many to list",
@@ -129,7 +160,7 @@ std::optional<Location> Roots::open(const fs::path& path, const Entry& root) con
   const auto holds = [&](const Entry& r) { return is_within(target, real(r.path)); };
   const auto holds_blob = [&](const Entry& r) {
     const fs::path folder = real(path.parent_path());
-    return is_within(folder, real(r.path)) && is_within(target, blobs_of(folder));
+    return is_within(folder, real(r.path)) && is_blob(target, path, repository_of(folder));
   };
   if (confined_ && !holds(root) && !holds_blob(root) && std::ranges::none_of(roots_, holds)) {
     notify_(fmt::format("refused {}, which leads outside the roots. To serve it, add the root {}.",
@@ -149,6 +180,22 @@ std::optional<Location> Roots::open(const fs::path& path, const Entry& root) con
                   })};
 }
 
+/// Opens the one file that `path` spells, given that it starts with a spelling of `base`.
+std::optional<Location> Roots::open_spelled(const fs::path& path, const fs::path& base,
+                                            const Entry& root) const {
+  std::optional<Location> found;
+  for (const fs::path& candidate : spelled_as(path, base)) {
+    auto next = open(candidate, root);
+    if (found && next) {
+      fail(ErrorCode::invalid_argument,
+           "{} is the spelling of two paths, one of which is not UTF-8. Rename one.",
+           quote(path.native()));
+    }
+    if (next) found = std::move(next);
+  }
+  return found;
+}
+
 void Roots::refuse_missing(const std::string& name) const {
   if (!confined_) fail(ErrorCode::checkpoint_not_found, "{}: no such file or folder", quote(name));
   fail(ErrorCode::checkpoint_not_found,
@@ -165,18 +212,19 @@ Location Roots::locate(const std::string& name) const {
   for (const Entry& root : roots_) {
     std::vector<fs::path> paths{normal(root.path / given)};
     if (!confined_) paths = {given};
-    if (given == root.path.filename()) paths.push_back(root.path);
+    if (escaped(given) == escaped(root.path.filename())) paths.push_back(root.path);
     for (const fs::path& path : paths) {
-      if (!is_within(path, root.path)) continue;
+      if (!is_within(escaped(path), escaped(root.path))) continue;
       is_inside = true;
-      if (auto found = open(path, root)) return std::move(*found);
+      if (auto found = open_spelled(path, root.path, root)) return std::move(*found);
     }
   }
   if (is_inside) refuse_missing(name);
   // The caller may know a root by the name that its symlinks resolve to.
   for (const Entry& root : roots_) {
-    if (!is_within(given, real(root.path))) continue;
-    if (auto found = open(given, root)) return std::move(*found);
+    const fs::path base = real(root.path);
+    if (!is_within(escaped(given), escaped(base))) continue;
+    if (auto found = open_spelled(given, base, root)) return std::move(*found);
     refuse_missing(name);
   }
   fail(ErrorCode::permission_denied,
@@ -193,9 +241,15 @@ Location Roots::locate_beside(const Location& anchor, const std::string& name) c
                           ? *root
                           : Entry{{folder, anchor.direct}, /*is_folder=*/true};
   if (auto found = open(folder / name, scope)) return std::move(*found);
-  fail(
-      ErrorCode::bad_checkpoint, "{} is missing{}. Is the download incomplete?", quote(name),
-      confined_ ? ", or lies outside the daemon's roots (its log then names the root to add)" : "");
+  // Of a name in the folder itself, the caller may know whether it is there.
+  const bool is_own = name.find('/') == std::string::npos;
+  std::error_code ignored;
+  if (!confined_ || (is_own && !fs::exists(fs::symlink_status(folder / name, ignored)))) {
+    fail(ErrorCode::bad_checkpoint, "{} is missing. Is the download incomplete?", quote(name));
+  }
+  fail(ErrorCode::bad_checkpoint,
+       "{} leads to no file, or outside the daemon's roots (its log then names the root to add)",
+       quote(name));
 }
 
 std::vector<std::string> Roots::list() const {
@@ -205,16 +259,21 @@ std::vector<std::string> Roots::list() const {
     if (root.is_folder) {
       list_folder(root.path, "", 0, found);
     } else {
-      found.insert(root.path.filename());
+      found.insert(as_utf8(root.path.filename().native()));
     }
   }
   return {found.begin(), found.end()};
 }
 
-std::vector<std::string> file_names(const fs::path& folder) {
-  Folder read = read_folder(folder);
-  if (read.error) fail_system("cannot list the folder", read.error.value());
-  return std::move(read.files);
+FolderEntries read_folder(const fs::path& path) {
+  FolderEntries folder;
+  for (fs::directory_iterator it(path, folder.error), end; !folder.error && it != end;
+       it.increment(folder.error)) {
+    std::error_code ignored;
+    const bool is_file = it->is_symlink(ignored) || !it->is_directory(ignored);
+    (is_file ? folder.files : folder.folders).push_back(it->path().filename());
+  }
+  return folder;
 }
 
 }  // namespace tensord

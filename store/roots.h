@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <system_error>
 #include <vector>
 
 #include "store/os/fd.h"
@@ -42,7 +43,8 @@ class Roots {
 
   bool empty() const { return roots_.empty(); }
 
-  /// What a caller's name for a checkpoint stands for.
+  /// What a caller's name for a checkpoint stands for. A path that is not UTF-8 may be spelled as
+  /// as_utf8 gives it. Throws if that spelling fits two files.
   Location locate(const std::string& name) const;
 
   /// A file that `anchor`, a folder or a main file, calls `name`.
@@ -57,6 +59,8 @@ class Roots {
   };
 
   std::optional<Location> open(const std::filesystem::path& path, const Entry& root) const;
+  std::optional<Location> open_spelled(const std::filesystem::path& path,
+                                       const std::filesystem::path& base, const Entry& root) const;
   const Entry* root_of(const std::filesystem::path& path) const;
   [[noreturn]] void refuse_missing(const std::string& name) const;
 
@@ -65,7 +69,14 @@ class Roots {
   bool confined_ = true;
 };
 
-/// The names in a folder, but for those of other folders.
-std::vector<std::string> file_names(const std::filesystem::path& folder);
+struct FolderEntries {
+  /// A link counts as a file.
+  std::vector<std::string> files;
+  std::vector<std::string> folders;
+  std::error_code error;
+};
+
+/// The names in a folder, as far as it can be read.
+FolderEntries read_folder(const std::filesystem::path& path);
 
 }  // namespace tensord

@@ -5,6 +5,7 @@ add_library(tensord_format STATIC
   archive.cc
   byte_stream.cc
   cursor.cc
+  file_name.cc
   folder.cc
   foreign.cc
   format.cc

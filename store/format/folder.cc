@@ -1,118 +1,198 @@
 #include "store/format/folder.h"
 
+#include <simdjson.h>
+
 #include <algorithm>
 #include <array>
 #include <optional>
+#include <set>
 
+#include "store/format/foreign.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
 
 namespace tensord {
 namespace {
 
-// Most preferred first.
-constexpr auto kStandardNames = std::to_array<std::string_view>({
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "diffusion_pytorch_model.safetensors",
-    "diffusion_pytorch_model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-    "diffusion_pytorch_model.bin",
-    "tf_model.h5",
-    "tf_model.h5.index.json",
-    "model.weights.h5",
-    "model.weights.json",
-    "model.weights.npz",
+enum class Library : std::uint8_t { transformers, diffusers, keras, peft };
+
+/// A name that a library looks for. A variant goes between its halves, after a dot.
+struct Standard {
+  Library library;
+  std::string_view before;
+  std::string_view after;
+};
+
+// Most preferred first. transformers takes a single file before an index, and diffusers after.
+constexpr auto kStandards = std::to_array<Standard>({
+    {Library::transformers, "model", ".safetensors"},
+    {Library::transformers, "model.safetensors.index", ".json"},
+    {Library::diffusers, "diffusion_pytorch_model.safetensors.index", ".json"},
+    {Library::diffusers, "diffusion_pytorch_model.safetensors", ".index.json"},  // Older variants.
+    {Library::diffusers, "diffusion_pytorch_model", ".safetensors"},
+    {Library::transformers, "pytorch_model", ".bin"},
+    {Library::transformers, "pytorch_model.bin.index", ".json"},
+    {Library::diffusers, "diffusion_pytorch_model.bin.index", ".json"},
+    {Library::diffusers, "diffusion_pytorch_model.bin", ".index.json"},
+    {Library::diffusers, "diffusion_pytorch_model", ".bin"},
+    {Library::transformers, "tf_model", ".h5"},
+    {Library::transformers, "tf_model.h5.index", ".json"},
+    {Library::keras, "model.weights", ".h5"},
+    {Library::keras, "model.weights", ".json"},
+    {Library::keras, "model.weights", ".npz"},
+    {Library::peft, "adapter_model", ".safetensors"},
+    {Library::peft, "adapter_model", ".bin"},
 });
 
-constexpr auto kExtensions = std::to_array<std::string_view>(
-    {".safetensors", ".index.json", ".weights.json", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5",
-     ".hdf5", ".keras", ".npy", ".npz"});
-
-/// Models in formats that are not served.
-bool has_foreign_extension(const std::string& name) {
-  constexpr auto kEndings =
-      std::to_array<std::string_view>({".onnx", ".rten", ".tflite", ".index", "saved_model.pb"});
-  const std::string lower = lower_case(name);
-  return std::ranges::any_of(kEndings, [&](auto ending) { return lower.ends_with(ending); });
+bool has(const Names& names, std::string_view name) {
+  return std::ranges::find(names, name) != names.end();
 }
 
-bool is_index(std::string_view name) { return lower_case(name).ends_with(".json"); }
-
-bool is_number(std::string_view text) {
-  return !text.empty() && text.find_first_not_of("0123456789") == std::string_view::npos;
+/// The text under a top-level key of config.json, or nothing.
+std::string setting(const Folder& folder, std::string_view key) {
+  if (folder.config.find(key) == std::string::npos) return {};
+  const simdjson::padded_string text(trim(folder.config));
+  simdjson::ondemand::parser parser;
+  simdjson::ondemand::document document;
+  std::string_view value;
+  if (parser.iterate(text).get(document) || document[key].get(value)) return {};
+  return std::string(value);
 }
 
-/// The five digits in "model-00002-of-00004.bin" or in Keras's "model_00002.weights.h5".
-std::optional<std::string_view> shard_number(std::string_view name) {
-  for (const std::string_view marker : {"-of-", ".weights.h5"}) {
-    const std::size_t at = name.rfind(marker);
-    if (at != std::string_view::npos && at > 5 && is_number(name.substr(at - 5, 5))) {
-      return name.substr(at - 5, 5);
+/// "fp16" for "model.fp16.safetensors". Empty for any file that is no variant's main file.
+std::string variant_of(const std::string& name) {
+  for (const auto& [library, before, after] : kStandards) {
+    if (library != Library::keras && name.size() > before.size() + after.size() + 1 &&
+        name.starts_with(before) && name[before.size()] == '.' && name.ends_with(after) &&
+        !is_shard(name)) {
+      return name.substr(before.size() + 1, name.size() - before.size() - after.size() - 1);
+    }
+  }
+  return {};
+}
+
+Names variants_in(const Names& files) {
+  std::set<std::string> variants;
+  for (const std::string& name : files) variants.insert(variant_of(name));
+  variants.erase("");
+  return {variants.begin(), variants.end()};
+}
+
+std::optional<std::string> find_standard(const Folder& folder, const std::string& variant) {
+  auto standards = kStandards;
+  const auto prefer = [&](Library library) {
+    std::stable_partition(standards.begin(), standards.end(),
+                          [&](const auto& s) { return s.library == library; });
+  };
+  if (!setting(folder, "_diffusers_version").empty()) prefer(Library::diffusers);
+  // Beside a model's config.json, an adapter is an addition to that model and does not replace it.
+  const bool is_adapter =
+      has(folder.files, "adapter_config.json") && !has(folder.files, "config.json");
+  if (is_adapter) prefer(Library::peft);
+  for (const auto& [library, before, after] : standards) {
+    if (library == Library::peft && !is_adapter && variant.empty()) continue;
+    const auto wanted = fmt::format("{}{}{}{}", before, variant.empty() ? "" : ".", variant, after);
+    if (has(folder.files, wanted)) return wanted;
+    for (const std::string& name : folder.files) {
+      if (lower_case(name) == wanted) return name;
     }
   }
   return std::nullopt;
 }
 
-}  // namespace
-
-bool has_checkpoint_extension(const std::string& name) {
-  const std::string lower = lower_case(name);
-  return std::ranges::any_of(kExtensions, [&](auto ending) { return lower.ends_with(ending); });
+/// What to say of a folder that is one checkpoint, in a form that is not served. Else empty.
+std::string_view describe_unserved(const Names& files) {
+  if (std::ranges::any_of(files, is_distributed_data)) return kDistributedCheckpoint;
+  if (has(files, "archive_format")) return kExportedProgram;
+  const bool is_unzipped =
+      has(files, "data.pkl") && (has(files, "version") || has(files, "byteorder"));
+  return is_unzipped ? kUnzippedCheckpoint : "";
 }
 
-std::vector<std::string> main_files(std::vector<std::string> names, const Sniff& is_checkpoint) {
-  std::erase_if(names, [](const std::string& name) {
-    return name.starts_with('.') || name == "training_args.bin" ||
-           (is_index(name) && !has_checkpoint_extension(name));
+Names subfolders_with_models(const Folder& folder) {
+  return folder.subfolders([](const Names& files) {
+    return !main_files(files, has_checkpoint_extension).empty() ||
+           !describe_unserved(files).empty();
   });
-  const bool has_index = std::ranges::any_of(names, is_index);
-  std::erase_if(names, [&](const std::string& name) {
-    const auto number = shard_number(name);
-    // A split GGUF file has no index: its first part leads to the rest.
-    const bool is_part =
-        number && (lower_case(name).ends_with(".gguf") ? number != "00001" : has_index);
-    return is_part || !is_checkpoint(name);
-  });
-  std::ranges::sort(names);
-  return names;
 }
 
-std::string choose_main_file(const std::vector<std::string>& names, const Sniff& is_checkpoint) {
-  for (const std::string_view standard : kStandardNames) {
-    if (std::ranges::find(names, standard) != names.end()) return std::string(standard);
-    for (const std::string& name : names) {
-      if (lower_case(name) == standard) return name;
-    }
+void refuse_pipeline(const Folder& folder) {
+  if (!has(folder.files, "model_index.json") && !has(folder.files, "modular_model_index.json")) {
+    return;
   }
-  std::vector<std::string> found = main_files(names, is_checkpoint);
+  const Names components = subfolders_with_models(folder);
+  if (components.empty()) return;
+  fail(ErrorCode::invalid_argument,
+       "the folder is a diffusers pipeline. Name one of its components: {}",
+       quote_some(components));
+}
+
+/// For a folder in which no file is a checkpoint, the file whose own error will say most.
+std::string find_unreadable(const Folder& folder) {
+  if (const Names models = subfolders_with_models(folder); !models.empty()) {
+    fail(ErrorCode::invalid_argument,
+         "the folder holds no checkpoint of its own. Name one of its subfolders: {}",
+         quote_some(models));
+  }
+  const Names foreign = main_files(folder.files, has_foreign_extension);
+  if (!foreign.empty()) return foreign[0];
+  Names state = folder.files;
+  std::erase_if(state, std::not_fn(is_training_state));
+  fail(ErrorCode::checkpoint_not_found, "the folder holds no checkpoint{}",
+       state.empty() ? "" : " of a model, only a trainer's state: " + quote_some(state));
+}
+
+/// For a folder with no file of a standard name.
+std::string find_only(const Folder& folder) {
+  if (const auto what = describe_unserved(folder.files); !what.empty()) {
+    fail(ErrorCode::bad_checkpoint, "{}", what);
+  }
+  Names found = main_files(folder.files, folder.is_checkpoint);
   // Opening a file that only has the right name gives the error that says what is wrong with it.
-  if (found.empty()) found = main_files(names, has_checkpoint_extension);
-  if (found.empty()) {
-    found = main_files(names, has_foreign_extension);
-    if (found.empty()) fail(ErrorCode::checkpoint_not_found, "the folder holds no checkpoint");
-    return found[0];
-  }
+  if (found.empty()) found = main_files(folder.files, has_checkpoint_extension);
+  if (found.empty()) return find_unreadable(folder);
 
+  Names shards = found;
+  std::erase_if(shards, std::not_fn(is_partial));
+  if (!shards.empty()) {
+    fail(ErrorCode::bad_checkpoint,
+         "the folder holds shards, but the index or first part that joins them is missing: {}. Is "
+         "the download incomplete? To read one file by itself, name it.",
+         quote_some(shards));
+  }
+  const Names variants = variants_in(found);
+  if (variants.size() > 1) {
+    fail(ErrorCode::invalid_argument, "the folder holds only variants. Choose one of them: {}",
+         quote_some(variants));
+  }
   const auto is_other = [](const std::string& name) {
     return lower_case(name).find(".safetensors") == std::string::npos;
   };
   if (!std::ranges::all_of(found, is_other)) std::erase_if(found, is_other);
-  if (found.size() == 1) {
-    if (shard_number(found[0]) && !is_other(found[0]) &&
-        found[0].find("00001-of-00001") == std::string::npos) {
-      fail(ErrorCode::bad_checkpoint,
-           "the folder holds the shard {} but no shard index. Is the download incomplete?",
-           quote(found[0]));
-    }
-    return found[0];
+  if (found.size() == 1) return found[0];
+  if (std::ranges::none_of(found, [](const auto& name) { return variant_of(name).empty(); })) {
+    return find_standard(folder, variants[0]).value();
   }
-  constexpr std::size_t kShown = 12;
-  std::string list = quote(found[0]);
-  for (std::size_t i = 1; i < std::min(found.size(), kShown); ++i) list += ", " + quote(found[i]);
-  fail(ErrorCode::invalid_argument, "the folder holds {} checkpoints. Name one of them: {}{}",
-       found.size(), list, found.size() > kShown ? ", ..." : "");
+  fail(ErrorCode::invalid_argument, "the folder holds {} checkpoints. Name one of them: {}",
+       found.size(), quote_some(found));
+}
+
+}  // namespace
+
+std::string choose_main_file(const Folder& folder, const std::string& variant) {
+  if (std::string named = setting(folder, "transformers_weights"); !named.empty()) {
+    if (named.starts_with('/') || ("/" + named).find("/../") != std::string::npos) {
+      fail(ErrorCode::bad_checkpoint,
+           "transformers_weights in config.json is {}, which is outside the folder", quote(named));
+    }
+    return named;
+  }
+  refuse_pipeline(folder);
+  if (auto standard = find_standard(folder, variant)) return std::move(*standard);
+  if (variant.empty()) return find_only(folder);
+  const Names variants = variants_in(folder.files);
+  fail(ErrorCode::invalid_argument, "the folder has no variant {}. Its variants: {}",
+       quote(variant), variants.empty() ? "none" : quote_some(variants));
 }
 
 }  // namespace tensord

@@ -1,23 +1,24 @@
-// Which files in a folder are checkpoints.
+// Which file a model's folder stands for.
 #pragma once
 
 #include <functional>
 #include <string>
-#include <vector>
+
+#include "store/format/file_name.h"
 
 namespace tensord {
 
-/// Whether the file of that name holds a checkpoint.
-using Sniff = std::function<bool(const std::string& name)>;
+struct Folder {
+  Names files;
+  Sniff is_checkpoint;
+  /// The text of its config.json, or nothing.
+  std::string config;
+  /// Its subfolders for whose files' names `wanted` holds. Called only to explain a refusal.
+  std::function<Names(const std::function<bool(const Names& files)>& wanted)> subfolders;
+};
 
-/// A guess from the name alone, for listings that open nothing.
-bool has_checkpoint_extension(const std::string& name);
-
-/// The files among `names` that are checkpoints in their own right, and not the shards of another.
-std::vector<std::string> main_files(std::vector<std::string> names, const Sniff& is_checkpoint);
-
-/// The file that stands for a model folder, chosen as transformers would. Throws if there is none,
-/// or if the choice is ambiguous.
-std::string choose_main_file(const std::vector<std::string>& names, const Sniff& is_checkpoint);
+/// The file that the library which wrote the folder would load, given `variant` if that is not
+/// empty. Throws if there is none, or if the choice is ambiguous.
+std::string choose_main_file(const Folder& folder, const std::string& variant);
 
 }  // namespace tensord

@@ -57,6 +57,10 @@ std::string_view describe_model(std::string_view file, std::string_view name) {
   }
   if (file.starts_with("\x1f\x8b")) return "it is compressed with gzip. Decompress it first.";
   if (file.size() > 32 && file[0] == '\x80' && file[1] >= 2 && file[1] <= 5) {
+    if (name.ends_with(".metadata")) return kDistributedCheckpoint;
+    if (name.ends_with("data.pkl") && file.substr(0, 1 << 20).find("Storage") != file.npos) {
+      return kUnzippedCheckpoint;
+    }
     return "it is a Python pickle that torch.save did not write. Save its tensors with torch.save, "
            "numpy.savez or safetensors.";
   }
@@ -79,7 +83,7 @@ std::string_view describe(Bytes bytes, std::string_view name) {
   if (const auto model = describe_model(as_text(bytes), name); !model.empty()) return model;
   if (bytes.size() <= 32) return "it is too short to be a checkpoint. Is the download incomplete?";
   if (std::ranges::all_of(head, [](char c) { return c == 0; })) {
-    return "it starts with zeros. Is the download incomplete?";
+    return "it starts with zeros, where a checkpoint has its header";
   }
   return "it is in none of the formats served: safetensors, PyTorch, GGUF, HDF5, Keras and NumPy";
 }

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "store/format/archive.h"
+#include "store/format/file_name.h"
 #include "store/format/foreign.h"
 #include "store/format/gguf.h"
 #include "store/format/hdf5/hdf5.h"
@@ -29,6 +30,9 @@ constexpr auto kFormats = std::to_array<Format>({
 });
 
 const Format& format_of(const Input& input) {
+  // Its content can look like a whole checkpoint, though it is one nameless piece of a tensor.
+  if (is_distributed_data(input.name))
+    fail(ErrorCode::bad_checkpoint, "{}", kDistributedCheckpoint);
   const Format* format = recognise(input.bytes);
   if (format == nullptr) refuse_foreign(input);
   return *format;
