@@ -30,6 +30,7 @@ add_library(tensord_format STATIC
   shard_index.cc
   shelf.cc
   suggest.cc
+  trailing.cc
   zip.cc)
 target_link_libraries(tensord_format
   PUBLIC tensord_tensor

@@ -2,9 +2,12 @@
 
 #include <algorithm>
 
+#include "store/format/file_name.h"
+#include "store/format/foreign.h"
 #include "store/format/hdf5/hdf5.h"
 #include "store/format/numpy.h"
 #include "store/format/pytorch/pytorch.h"
+#include "store/format/trailing.h"
 #include "store/format/zip.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
@@ -33,24 +36,56 @@ Contents as_keras(Contents contents, const Zip& zip) {
   return contents;
 }
 
+bool may_be_checkpoint(const ZipMember& member) {
+  // The macOS Finder adds a file of attributes for each file that it zips.
+  return !member.name.starts_with("__MACOSX/") &&
+         (has_checkpoint_extension(member.name) || member.name.ends_with("/data.pkl"));
+}
+
+/// Adds to what was read from `main` the other checkpoints in the archive, as skipped.
+Contents with_others(Contents contents, const Zip& zip, const ZipMember& main) {
+  for (const ZipMember& member : zip.members()) {
+    if (member.name != main.name && may_be_checkpoint(member)) {
+      contents.skipped.push_back(
+          {member.name, "it is another checkpoint in the archive. Unzip it."});
+    }
+  }
+  return contents;
+}
+
+void refuse_program(const Zip& zip) {
+  if (find_near_top(zip, "archive_format") != nullptr ||
+      find_near_top(zip, "serialized_exported_program.json") != nullptr) {
+    fail(ErrorCode::bad_checkpoint, "{}", kExportedProgram);
+  }
+  if (find_near_top(zip, ".data/extern_modules") != nullptr) {
+    fail(ErrorCode::bad_checkpoint,
+         "it is an archive of torch.package, which is not served. To get a checkpoint, load the "
+         "model with torch.package.PackageImporter and pass its state_dict() to torch.save.");
+  }
+}
+
 Contents read_members(const Zip& zip) {
+  refuse_program(zip);
   if (const ZipMember* pickle = find_near_top(zip, "data.pkl")) {
-    return read_pytorch_zip(zip, pickle->name.substr(0, pickle->name.find('/') + 1));
+    const std::string root = pickle->name.substr(0, pickle->name.find('/') + 1);
+    return with_others(read_pytorch_zip(zip, root), zip, *pickle);
   }
   if (const ZipMember* weights = find_near_top(zip, "model.weights.h5")) {
-    return as_keras(read_hdf5_member(*weights), zip);
+    return with_others(as_keras(read_hdf5_member(*weights), zip), zip, *weights);
   }
   if (const ZipMember* weights = find_near_top(zip, "model.weights.npz")) {
     Contents layers = read_npz(Zip(weights->open()));
     for (Entry& entry : layers.entries) std::ranges::replace(entry.name, '/', '.');
-    return as_keras(std::move(layers), zip);
+    return with_others(as_keras(std::move(layers), zip), zip, *weights);
   }
   const auto is_array = [](const ZipMember& member) { return member.name.ends_with(".npy"); };
   if (zip.members().empty() || std::ranges::any_of(zip.members(), is_array)) return read_npz(zip);
+  const auto inner = std::ranges::find_if(zip.members(), may_be_checkpoint);
   fail(ErrorCode::bad_checkpoint,
-       "it is a zip archive, but not one of torch.save, Keras or NumPy: it starts with {}. If it "
-       "holds a checkpoint, unzip it.",
-       quote(zip.members().front().name));
+       "it is a zip archive, but not one of torch.save, Keras or NumPy: {}",
+       inner == zip.members().end() ? "it starts with " + quote(zip.members().front().name)
+                                    : fmt::format("it holds {}, so unzip it", quote(inner->name)));
 }
 
 }  // namespace
@@ -63,6 +98,7 @@ bool is_archive(Bytes bytes) {
 Contents read_archive(const Input& input, Siblings& /*siblings*/) {
   const Zip zip{Region(input)};
   Contents contents = read_members(zip);
+  skip_trailing(zip.trailing(), contents);
   contents.checks.push_back(zip.crc_check());
   return contents;
 }

@@ -6,8 +6,12 @@
 namespace tensord {
 
 void Cursor::overrun() const {
-  fail(ErrorCode::bad_checkpoint, "{} is cut short after {} bytes. Is the download incomplete?",
-       what_, with_commas(bytes_.size()));
+  fail(ErrorCode::bad_checkpoint, "{} is cut short after {} bytes{}", what_,
+       with_commas(bytes_.size()), download_hint(ends_file_));
+}
+
+std::string_view download_hint(bool is_short) {
+  return is_short ? ". Is the download incomplete?" : "";
 }
 
 void check_limit(std::uint64_t count, std::uint64_t limit, std::string_view what) {

@@ -15,7 +15,9 @@ namespace tensord {
 class Cursor {
  public:
   /// `what` is the subject of that error, such as "the GGUF header", and must outlive this object.
-  Cursor(Bytes bytes, std::string_view what) : bytes_(bytes), what_(what) {}
+  /// `ends_file` says that the bytes run to the end of their file.
+  Cursor(Bytes bytes, std::string_view what, bool ends_file = false)
+      : bytes_(bytes), what_(what), ends_file_(ends_file) {}
 
   std::uint64_t position() const { return position_; }
   Bytes rest() const { return bytes_.subspan(position_); }
@@ -49,9 +51,13 @@ class Cursor {
 
   Bytes bytes_;
   std::string_view what_;
+  bool ends_file_;
   std::uint64_t position_ = 0;
   bool big_endian_ = false;
 };
+
+/// The end of a message about missing bytes. Only a file that is short suggests a cause.
+std::string_view download_hint(bool is_short);
 
 /// Throws "it has more than `limit` `what`, the limit" if `count` is past `limit`.
 void check_limit(std::uint64_t count, std::uint64_t limit, std::string_view what);

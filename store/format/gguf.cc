@@ -7,7 +7,9 @@
 #include <utility>
 
 #include "store/format/cursor.h"
+#include "store/format/foreign.h"
 #include "store/format/gguf_metadata.h"
+#include "store/format/trailing.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
 
@@ -103,10 +105,9 @@ void read_tensor(Cursor& cursor, std::uint32_t file, Contents& contents) {
 }
 
 Contents read_part(const Input& input) {
-  if (!is_gguf(input.bytes)) {
-    fail(ErrorCode::bad_checkpoint, "it is not a GGUF file. Is the download incomplete?");
-  }
-  Cursor cursor(input.bytes, "the GGUF header");
+  if (recognise(input.bytes) == nullptr) refuse_foreign(input);
+  if (!is_gguf(input.bytes)) fail(ErrorCode::bad_checkpoint, "it is not a GGUF file");
+  Cursor cursor(input.bytes, "the GGUF header", /*ends_file=*/true);
   cursor.take(kMagic.size());
   read_version(cursor);
   const auto tensors = cursor.read<std::uint64_t>();
@@ -134,6 +135,20 @@ Contents read_part(const Input& input) {
   return contents;
 }
 
+/// Where a tensor is skipped, the end of the data is unknown, and the file is seen to have more.
+void skip_after_data(const Region& file, Contents& contents) {
+  if (contents.entries.empty() || !contents.skipped.empty()) return;
+  std::uint64_t end = 0;
+  try {
+    for (const Entry& entry : contents.entries) {
+      end = std::max(end, entry.offset + byte_size(entry.dtype, element_count(entry.shape)));
+    }
+  } catch (const Error&) {
+    return;  // The index refuses the shape, and names its tensor.
+  }
+  if (end < file.size()) skip_trailing(file.from(end), contents);
+}
+
 std::string part_suffix(std::uint64_t part, std::uint64_t parts) {
   return fmt::format("-{:05}-of-{:05}", part + 1, parts);
 }
@@ -159,7 +174,10 @@ bool is_gguf(Bytes bytes) { return as_text(bytes).starts_with(kMagic); }
 Contents read_gguf(const Input& input, Siblings& siblings) {
   Contents named = read_part(input);
   const std::uint64_t parts = number(named, "split.count", 1);
-  if (parts <= 1) return named;
+  if (parts <= 1) {
+    skip_after_data(Region(input), named);
+    return named;
+  }
   check_limit(parts, kMaxParts, "parts");
   const std::uint64_t own = number(named, "split.no", 0);
   const std::string suffix = part_suffix(own, parts);

@@ -5,6 +5,7 @@
 #include "store/format/cursor.h"
 #include "store/format/numpy_dtype.h"
 #include "store/format/pytorch/walk.h"
+#include "store/format/trailing.h"
 #include "store/format/zip.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
@@ -113,11 +114,11 @@ class Arrays {
  public:
   Contents contents;
 
-  /// Adds the array in a .npy file. Throws `unsupported` if it holds no numbers.
-  void add(const Region& file, const std::string& name) {
+  /// Adds the array in a .npy file, and gives its end. Throws `unsupported` if it holds no numbers.
+  std::uint64_t add(const Region& file, const std::string& name) {
     const std::string prefix = file.text(0, std::min<std::uint64_t>(file.size(), 12));
     if (!prefix.starts_with(kMagic)) fail(ErrorCode::unsupported, "it is not a NumPy array");
-    Cursor cursor(std::as_bytes(std::span(prefix)), "the NumPy header");
+    Cursor cursor(std::as_bytes(std::span(prefix)), "the NumPy header", file.ends_file());
     cursor.take(kMagic.size());
     const int version = cursor.read<std::uint16_t>() & 0xff;
     if (version < 1 || version > 3) {
@@ -132,13 +133,16 @@ class Arrays {
 
     if (header.descriptor->starts_with("|O")) {
       // Such as a dict of arrays, which is how Keras writes a layer.
-      const pickle::Pickle objects(file.part(start, file.size() - start), budget_);
-      return pickle::list_tensors(objects, objects.root(), name, {}, budget_, contents);
+      const pickle::Pickle objects(file.from(start), budget_);
+      pickle::list_tensors(objects, {{name, objects.root()}}, {}, budget_, contents);
+      return start + objects.length();
     }
     Entry entry = numpy_entry(*header.descriptor, std::move(*header.shape), *header.fortran_order);
     entry.name = name;
     file.place(entry, start);
+    const std::uint64_t end = start + byte_size(entry.dtype, element_count(entry.shape));
     contents.entries.push_back(std::move(entry));
+    return end;
   }
 
  private:
@@ -153,7 +157,8 @@ bool is_npy(Bytes bytes) { return as_text(bytes).starts_with(kMagic); }
 Contents read_npy(const Input& input, Siblings& /*siblings*/) {
   Arrays arrays;
   try {
-    arrays.add(Region(input), std::string(kBareTensorName));
+    const Region file(input);
+    skip_trailing(file.from(arrays.add(file, std::string(kBareTensorName))), arrays.contents);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::unsupported) throw;
     arrays.contents.skipped.push_back({std::string(kBareTensorName), error.what()});

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "store/format/byte_stream.h"
+#include "store/format/cursor.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
 
@@ -12,16 +13,16 @@ Region::Region(const Input& input)
     : mapping_(input.bytes),
       descriptor_(input.descriptor),
       file_(input.number),
-      size_(input.bytes.size()) {}
+      size_(input.bytes.size()),
+      ends_file_(true) {}
 
 Region::Region(const Region& source, std::shared_ptr<const ByteStream> stream, std::uint64_t size)
     : file_(source.file_), stream_(std::move(stream)), size_(size) {}
 
 void Region::check(std::uint64_t start, std::uint64_t size) const {
   if (start > size_ || size > size_ - start) {
-    fail(ErrorCode::bad_checkpoint,
-         "{} bytes should lie from byte {}, but the data ends at {}. Is the download incomplete?",
-         with_commas(size), with_commas(start), with_commas(size_));
+    fail(ErrorCode::bad_checkpoint, "{} bytes should lie from byte {}, but the data ends at {}{}",
+         with_commas(size), with_commas(start), with_commas(size_), download_hint(ends_file_));
   }
 }
 
@@ -30,7 +31,14 @@ Region Region::part(std::uint64_t start, std::uint64_t size) const {
   Region part = *this;
   part.offset_ += start;
   part.size_ = size;
+  part.ends_file_ = false;
   return part;
+}
+
+Region Region::from(std::uint64_t start) const {
+  Region rest = part(start, size_ - std::min(start, size_));
+  rest.ends_file_ = ends_file_;
+  return rest;
 }
 
 void Region::copy(std::uint64_t start, std::span<std::byte> out) const {

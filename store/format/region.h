@@ -30,12 +30,15 @@ class Region {
   /// Where it starts, in its stream if it has one, else in its file.
   std::uint64_t offset() const { return offset_; }
   bool is_decoded() const { return stream_ != nullptr; }
+  /// Whether only the end of its file bounds it, so that to lack bytes is to be a short file.
+  bool ends_file() const { return ends_file_; }
 
   /// The bytes in the file's mapping. Not for a decoded region.
   Bytes mapped() const { return mapping_.subspan(offset_, size_); }
 
-  /// These three throw if the range does not lie within the region.
+  /// These four throw if the range does not lie within the region.
   Region part(std::uint64_t start, std::uint64_t size) const;
+  Region from(std::uint64_t start) const;
   /// Reads through the descriptor, which leaves no pages in this process. A memcpy from the
   /// mapping may run backwards, and then a hard disk seeks for every few pages.
   void copy(std::uint64_t start, std::span<std::byte> out) const;
@@ -54,6 +57,7 @@ class Region {
   std::shared_ptr<const ByteStream> stream_;
   std::uint64_t offset_ = 0;
   std::uint64_t size_ = 0;
+  bool ends_file_ = false;
 };
 
 }  // namespace tensord

@@ -3,6 +3,7 @@
 #include <simdjson.h>
 
 #include <algorithm>
+#include <boost/unordered/unordered_flat_map.hpp>
 #include <cstring>
 #include <numeric>
 
@@ -45,6 +46,7 @@ struct Extent {
   std::uint64_t begin = 0;
   std::uint64_t end = 0;
   std::string_view name;
+  std::string_view dtype;
 };
 
 void read_integers(json::array array, Shape& out) {
@@ -69,6 +71,11 @@ class Header {
     simdjson::padded_string text(header.size());
     if (text.data() == nullptr) throw std::bad_alloc();
     Region(input_).copy(kPrefixBytes, std::as_writable_bytes(std::span(text.data(), text.size())));
+    if (const std::string_view body = trim(header); !body.ends_with('}')) {
+      fail(ErrorCode::bad_checkpoint,
+           "the safetensors header ends in {}, where only spaces may follow its JSON",
+           quote(body.substr(body.size() - std::min<std::size_t>(body.size(), 8))));
+    }
     contents_.entries.reserve(std::min(kMaxTensors, text.size() / kShortestEntry));
     json::parser parser;  // Owns the names in extents_.
     std::string_view name;
@@ -85,6 +92,7 @@ class Header {
       fail(ErrorCode::bad_checkpoint, "the safetensors header is malformed{}: {}",
            name.empty() ? "" : " at or after " + quote(name), error.what());
     }
+    settle_dtypes();
     check_tiling();
     const auto by_offset = [](const Entry& a, const Entry& b) { return a.offset < b.offset; };
     if (!std::ranges::is_sorted(contents_.entries, by_offset)) {
@@ -122,31 +130,47 @@ class Header {
       fail(ErrorCode::bad_checkpoint, "{} needs a dtype, a shape and two ascending data_offsets",
            quote(name));
     }
-    const Extent& extent =
-        extents_.emplace_back(Extent{std::uint64_t(offsets_[0]), std::uint64_t(offsets_[1]), name});
-    const std::optional<DType> dtype = find_dtype(*dtype_name);
-    if (!dtype) {
-      contents_.skipped.push_back({std::string(name), "unknown dtype " + quote(*dtype_name)});
-      return;
+    // Of two entries with one name, the library knows only the last.
+    const std::size_t place = places_.try_emplace(name, extents_.size()).first->second;
+    if (place == extents_.size()) {
+      extents_.emplace_back();
+      contents_.entries.emplace_back();
     }
-    check_size(extent, *dtype);
-    contents_.entries.push_back({.name = std::string(name),
-                                 .dtype = *dtype,
-                                 .shape = shape_,
-                                 .file = input_.number,
-                                 .offset = data_start_ + extent.begin});
+    extents_[place] = {std::uint64_t(offsets_[0]), std::uint64_t(offsets_[1]), name, *dtype_name};
+    contents_.entries[place] = {.name = std::string(name),
+                                .shape = shape_,
+                                .file = input_.number,
+                                .offset = data_start_ + offsets_[0]};
   }
 
-  void check_size(const Extent& extent, DType dtype) const {
+  /// Gives each entry its extent's dtype, or moves it to the skipped.
+  void settle_dtypes() {
+    auto& entries = contents_.entries;
+    std::size_t kept = 0;
+    for (std::size_t i = 0; i < extents_.size(); ++i) {
+      const Extent& extent = extents_[i];
+      if (const std::optional<DType> dtype = find_dtype(extent.dtype)) {
+        check_size(extent, *dtype, entries[i].shape);
+        entries[i].dtype = *dtype;
+        if (kept++ != i) entries[kept - 1] = std::move(entries[i]);
+      } else {
+        contents_.skipped.push_back(
+            {std::string(extent.name), "unknown dtype " + quote(extent.dtype)});
+      }
+    }
+    entries.resize(kept);
+  }
+
+  static void check_size(const Extent& extent, DType dtype, const Shape& shape) {
     std::int64_t count = 0;
     try {
-      count = element_count(shape_);
+      count = element_count(shape);
     } catch (const Error& error) {
       fail(ErrorCode::bad_checkpoint, "{}: {}", quote(extent.name), error.what());
     }
     if (byte_size(dtype, count) != extent.end - extent.begin) {
       fail(ErrorCode::bad_checkpoint, "{} is {} {}, which takes {} bytes, but its offsets span {}",
-           quote(extent.name), to_string(dtype), shape_text(shape_),
+           quote(extent.name), to_string(dtype), shape_text(shape),
            with_commas(byte_size(dtype, count)), with_commas(extent.end - extent.begin));
     }
   }
@@ -180,6 +204,8 @@ class Header {
   std::uint64_t data_start_;
   Contents contents_;
   std::vector<Extent> extents_;
+  /// Where each name is in extents_ and among the entries, while the header is parsed.
+  boost::unordered_flat_map<std::string_view, std::uint32_t, std::hash<std::string_view>> places_;
   Shape shape_;
   Shape offsets_;
 };

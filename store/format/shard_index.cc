@@ -3,6 +3,7 @@
 #include <simdjson.h>
 
 #include <algorithm>
+#include <map>
 #include <set>
 #include <unordered_map>
 
@@ -41,6 +42,7 @@ WeightMap parse(const Region& file) {
   const simdjson::padded_string text(trim(whole));
   json::parser parser;
   WeightMap map;
+  std::set<std::string_view> used;
   try {
     json::document document = parser.iterate(text);
     auto weight_map = document["weight_map"];
@@ -52,14 +54,20 @@ WeightMap parse(const Region& file) {
     for (json::field field : fields) {
       const std::string name(field.unescaped_key().value());
       if (field.value().type() == json::json_type::array) {
-        for (auto file : field.value().get_array()) map.add_file(std::string_view(file));
+        for (auto file : field.value().get_array())
+          used.insert(map.add_file(std::string_view(file)));
       } else {
         map.tensors[name] = map.add_file(std::string_view(field.value()));
       }
     }
   } catch (const simdjson::simdjson_error& error) {
-    fail(ErrorCode::bad_checkpoint, "the shard index is malformed or incomplete: {}", error.what());
+    const bool is_short = std::ranges::count(whole, '{') > std::ranges::count(whole, '}');
+    fail(ErrorCode::bad_checkpoint, "the shard index is malformed ({}){}", error.what(),
+         download_hint(is_short));
   }
+  // Of a key that is repeated, only the last value counts.
+  for (const auto& [name, file] : map.tensors) used.insert(file);
+  std::erase_if(map.files, [&](const std::string& file) { return !used.contains(file); });
   return map;
 }
 
@@ -70,37 +78,40 @@ bool is_shard_index(Bytes bytes) {
   return head.starts_with('{') && head.find('\0') == std::string_view::npos;
 }
 
+// As in transformers and diffusers, the index only says which files to read. They are read in the
+// order of their names, and of two tensors with one name the later is the model's.
 Contents read_shard_index(const Input& input, Siblings& siblings) {
-  const WeightMap map = parse(Region(input));
-  auto missing = map.tensors;
+  WeightMap map = parse(Region(input));
+  struct Holder {
+    std::uint32_t number;
+    std::string_view file;
+  };
+  std::unordered_map<std::string, Holder> holders;
   Contents all;
   for (const std::string& file : map.files) {
-    Contents shard = read_shard(siblings.open(file), siblings);
-    // An index of HDF5 files names groups or a framework's variables, never the datasets.
+    const Input opened = siblings.open(file);
+    Contents shard = read_shard(opened, siblings);
     if (shard.format == "hdf5") {
-      std::erase_if(missing, [&](const auto& listed) { return listed.second == file; });
+      // An index of HDF5 files names groups or a framework's variables, never the datasets.
+      std::erase_if(map.tensors, [&](const auto& listed) { return listed.second == file; });
+    } else {
+      for (const Entry& entry : shard.entries) holders[entry.name] = {entry.file, file};
+      for (const SkippedEntry& skipped : shard.skipped)
+        holders[skipped.name] = {opened.number, file};
     }
-    // As in transformers, a tensor that the index leaves out is served all the same.
-    const auto belongs = [&](const std::string& name) {
-      const auto listed = map.tensors.find(name);
-      if (listed != map.tensors.end() && listed->second != file) return false;
-      missing.erase(name);
-      return true;
-    };
-    for (const SkippedEntry& skipped : shard.skipped) belongs(skipped.name);
-    std::erase_if(shard.entries, [&](const Entry& entry) {
-      if (belongs(entry.name)) return false;
-      shard.skipped.push_back(
-          {entry.name, fmt::format("the copy in {}; the index names {}", quote(file),
-                                   quote(map.tensors.at(entry.name)))});
-      return true;
-    });
     all.append(std::move(shard));
   }
-  if (!missing.empty()) {
-    const auto& [name, file] = *std::ranges::min_element(missing);
-    fail(ErrorCode::bad_checkpoint, "the index puts {} in {}, which has no such tensor",
-         quote(name), quote(file));
+  std::erase_if(all.entries, [&](const Entry& entry) {
+    const auto holder = holders.find(entry.name);
+    if (holder == holders.end() || holder->second.number == entry.file) return false;
+    all.skipped.push_back({entry.name, fmt::format("it is an earlier copy of the tensor in {}",
+                                                   quote(holder->second.file))});
+    return true;
+  });
+  std::erase_if(map.tensors, [&](const auto& listed) { return holders.contains(listed.first); });
+  for (const auto& [name, file] : std::map(map.tensors.begin(), map.tensors.end())) {
+    all.skipped.push_back(
+        {name, fmt::format("the index puts it in {}, but no shard has it", quote(file))});
   }
   return all;
 }

@@ -24,56 +24,95 @@ Number field(std::string_view record, std::size_t at) {
 }
 
 struct EndRecord {
-  std::uint64_t members;
-  std::uint64_t directory_bytes;
-  std::uint64_t directory_start;
+  std::uint64_t members = 0;
+  std::uint64_t directory_bytes = 0;
+  std::uint64_t directory_start = 0;
+  /// Where the archive starts, since its offsets count from there, and where it ends.
+  std::uint64_t start = 0;
+  std::uint64_t end = 0;
 };
+
+constexpr std::size_t kEndBytes = 22;
 
 /// The end record at `at` in the archive's `tail`, or the zip64 record that it stands for.
 EndRecord end_record(const Region& archive, std::string_view tail, std::size_t at) {
   constexpr std::size_t kLocatorBytes = 20;
   constexpr std::size_t kZip64Bytes = 56;
+  const std::uint64_t position = archive.size() - tail.size() + at;
+  EndRecord record{.members = field<std::uint16_t>(tail, at + 10),
+                   .directory_bytes = field<std::uint32_t>(tail, at + 12),
+                   .directory_start = field<std::uint32_t>(tail, at + 16),
+                   .end = position + kEndBytes + field<std::uint16_t>(tail, at + 20)};
+  record.start = position - record.directory_bytes - record.directory_start;
   if (at >= kLocatorBytes && tail.substr(at - kLocatorBytes).starts_with("PK\6\7")) {
-    const auto start = std::min(field<std::uint64_t>(tail, at - 12), archive.size());
-    const std::string wide = archive.text(start, std::min(kZip64Bytes, archive.size() - start));
+    const auto offset = std::min(field<std::uint64_t>(tail, at - 12), archive.size());
+    const std::string wide = archive.text(offset, std::min(kZip64Bytes, archive.size() - offset));
+    record.start = position - kLocatorBytes - kZip64Bytes - offset;
     if (wide.size() == kZip64Bytes && wide.starts_with("PK\6\6")) {
-      return {field<std::uint64_t>(wide, 32), field<std::uint64_t>(wide, 40),
-              field<std::uint64_t>(wide, 48)};
+      record.members = field<std::uint64_t>(wide, 32);
+      record.directory_bytes = field<std::uint64_t>(wide, 40);
+      record.directory_start = field<std::uint64_t>(wide, 48);
     }
   }
-  return {field<std::uint16_t>(tail, at + 10), field<std::uint32_t>(tail, at + 12),
-          field<std::uint32_t>(tail, at + 16)};
+  return record;
 }
 
-/// libzip has no limits: it allocates for the count in anything that looks like an end record, and
-/// then reads a directory of any length.
-void refuse_crowded(const Region& archive) {
-  constexpr std::size_t kEndBytes = 22;
-  constexpr std::size_t kLeastMemberBytes = 46;
+/// The last end record, or zeros. libzip has no limits: it allocates for the count in anything
+/// that looks like one.
+EndRecord last_end_record(const Region& archive) {
   const std::uint64_t size = std::min(archive.size(), kTailBytes);
   const std::string tail = archive.text(archive.size() - size, size);
-  EndRecord last{};
+  EndRecord last;
   for (std::size_t at = 0; (at = tail.find("PK\5\6", at)) < size && at + kEndBytes <= size; ++at) {
     last = end_record(archive, tail, at);
     check_limit(last.members, kMaxZipMembers, "zip members");
   }
-  if (last.directory_bytes <= kMaxZipMembers * kLeastMemberBytes ||
-      last.directory_bytes > archive.size() - std::min(last.directory_start, archive.size())) {
-    return;
+  return last;
+}
+
+/// Readers disagree on which of several archives a file stands for, and none gives them all.
+void refuse_concatenated(const Region& archive, const EndRecord& last) {
+  if (last.start == 0 || last.start >= last.end || last.end > archive.size()) return;
+  // The last record of a file that is cut short may be that of an archive stored within it.
+  const bool follows_another =
+      last.start >= kEndBytes && archive.text(last.start - kEndBytes, 4) == "PK\5\6";
+  if (follows_another || last.end == archive.size()) {
+    fail(ErrorCode::bad_checkpoint,
+         "it is several zip archives end to end, as in a distributed checkpoint of PyTorch: the "
+         "last starts at byte {}. Save each object to a file of its own.",
+         with_commas(last.start));
   }
-  // The count may have overflowed its 16 bits.
+}
+
+/// The directory, with no name marked as UTF-8. PyTorch marks every name so, whatever its bytes,
+/// and libzip refuses the archive for one that is not.
+std::string unmarked_directory(const Region& archive, const EndRecord& last) {
+  constexpr std::size_t kFixedBytes = 46;
+  if (last.directory_start > archive.size() ||
+      last.directory_bytes > archive.size() - last.directory_start) {
+    return {};
+  }
   check_limit(last.directory_bytes, kMaxZipDirectoryBytes, "bytes of zip directory");
-  const std::string directory = archive.text(last.directory_start, last.directory_bytes);
+  std::string directory = archive.text(last.directory_start, last.directory_bytes);
+  // The end record's count may have overflowed its 16 bits.
   Allowance members(kMaxZipMembers, "zip members");
-  for (std::size_t at = 0; (at = directory.find("PK\1\2", at)) != directory.npos; ++at) {
+  for (std::size_t at = 0;
+       at + kFixedBytes <= directory.size() && directory.compare(at, 4, "PK\1\2") == 0;) {
     members.spend();
+    directory[at + 9] &= ~0x08;
+    const auto length = [&](std::size_t of) { return field<std::uint16_t>(directory, at + of); };
+    at += kFixedBytes + length(28) + length(30) + length(32);
   }
+  return directory;
 }
 
 /// libzip over a region.
 class Directory {
  public:
-  explicit Directory(const Region& archive) : archive_(archive) {
+  Directory(const Region& archive, const EndRecord& last)
+      : archive_(archive.part(0, archive.size())),
+        directory_(unmarked_directory(archive, last)),
+        directory_start_(last.directory_start) {
     zip_error_init(&error_);
     zip_source_t* source = zip_source_function_create(serve, this, &error_);
     if (source == nullptr) throw std::bad_alloc();
@@ -84,9 +123,8 @@ class Directory {
     if (thrown_) std::rethrow_exception(thrown_);
     if (!zip_) {
       fail(ErrorCode::bad_checkpoint,
-           "it starts as a zip archive, but its directory is missing or damaged ({}). Is the "
-           "download incomplete?",
-           cause);
+           "it starts as a zip archive, but its directory is missing or damaged ({}){}", cause,
+           download_hint(archive.ends_file() && last.end != archive.size()));
     }
   }
 
@@ -117,8 +155,7 @@ class Directory {
     const bool found = file && zip_fread(file.get(), &first, 1) == 1;
     if (thrown_) std::rethrow_exception(thrown_);
     if (!found) {
-      fail(ErrorCode::bad_checkpoint,
-           "the zip member {} is not where the directory says. Is the download incomplete?",
+      fail(ErrorCode::bad_checkpoint, "the zip member {} is not where the directory says",
            quote(name));
     }
     return last_read_;
@@ -132,6 +169,11 @@ class Directory {
       const std::uint64_t wanted = std::max<std::uint64_t>(size, zip_ ? 256 : kTailBytes);
       buffer_ = archive_.text(position_, std::min(wanted, archive_.size() - position_));
       buffer_start_ = position_;
+      const std::uint64_t from = std::max(position_, directory_start_);
+      if (from - position_ < buffer_.size() && from - directory_start_ < directory_.size()) {
+        directory_.copy(&buffer_[from - position_], buffer_.size() - (from - position_),
+                        from - directory_start_);
+      }
     }
     buffer_.copy(static_cast<char*>(out), size, position_ - buffer_start_);
     last_read_ = position_;
@@ -173,7 +215,10 @@ class Directory {
     }
   }
 
-  const Region& archive_;
+  Region archive_;
+  /// Read in place of the archive's own bytes.
+  std::string directory_;
+  std::uint64_t directory_start_;
   Allowance directory_bytes_{kMaxZipDirectoryBytes, "bytes of zip directory"};
   std::uint64_t position_ = 0;
   std::uint64_t last_read_ = 0;
@@ -213,8 +258,10 @@ Region ZipMember::open() const {
 }
 
 Zip::Zip(const Region& archive) : members_(std::make_shared<std::vector<ZipMember>>()) {
-  refuse_crowded(archive);
-  Directory directory(archive);
+  const EndRecord last = last_end_record(archive);
+  refuse_concatenated(archive, last);
+  Directory directory(archive, last);
+  trailing_ = archive.from(std::min(last.end, archive.size()));
   check_limit(directory.size(), kMaxZipMembers, "zip members");
   members_->reserve(directory.size());
   for (std::uint64_t index = 0; index < directory.size(); ++index) {

@@ -38,12 +38,16 @@ class Zip {
   /// Null if there is none. Of two with one name it takes the later, as Python does.
   const ZipMember* find(std::string_view name) const;
 
+  /// What follows the archive's end record.
+  const Region& trailing() const { return trailing_; }
+
   /// For Contents::checks: compares every member with its CRC.
   std::function<void(const Poll&)> crc_check() const;
 
  private:
   std::shared_ptr<std::vector<ZipMember>> members_;
   std::vector<const ZipMember*> by_name_;
+  Region trailing_;
 };
 
 }  // namespace tensord

@@ -95,7 +95,8 @@ class Pickle::Arena : public std::pmr::monotonic_buffer_resource {
 
 class Pickle::Machine {
  public:
-  explicit Machine(Pickle& pickle) : pickle_(pickle), in_(pickle.bytes_, "the pickle") {}
+  explicit Machine(Pickle& pickle)
+      : pickle_(pickle), in_(pickle.bytes_, "the pickle", pickle.source_.ends_file()) {}
 
   void run(Allowance& opcodes) {
     for (Op op; (op = in_.read<Op>()) != Op::STOP; opcodes.spend()) step(op);
@@ -152,8 +153,8 @@ class Pickle::Machine {
   }
 
   Object& new_object() {
-    return *allocator_.new_object<Object>(
-        Object{pickle_.object_count_++, Values(allocator_), Values(allocator_)});
+    return *pickle_.objects_.emplace_back(allocator_.new_object<Object>(
+        Object{pickle_.objects_.size(), Values(allocator_), Values(allocator_)}));
   }
 
   Object& object_below(std::size_t first) {
@@ -200,7 +201,7 @@ class Pickle::Machine {
 
   void persistent_id() {
     const Value id = pop();
-    push(id.kind() == Kind::tuple ? Value(Kind::persistent, id.items()) : Value(Kind::opaque));
+    push(Value(Kind::persistent, id.kind() == Kind::tuple ? id.items() : std::span<const Value>()));
     pickle_.persistent_ids_.push_back(stack_.back());
   }
 
@@ -257,8 +258,8 @@ class Pickle::Machine {
 
       case EXT1:
       case EXT2:
-      case EXT4: in_.take(op == EXT1 ? 1 : op == EXT2 ? 2 : 4); [[fallthrough]];
-      case NEXT_BUFFER: return push(Value(Kind::opaque));
+      case EXT4: in_.take(op == EXT1 ? 1 : op == EXT2 ? 2 : 4); return push(Value(Kind::opaque));
+      case NEXT_BUFFER: return push(Value(Kind::persistent, std::span<const Value>()));
 
       case EMPTY_TUPLE: return pack(Kind::tuple, top(0));
       case TUPLE1: return pack(Kind::tuple, top(1));
@@ -318,7 +319,8 @@ class Pickle::Machine {
 Pickle::Pickle(Region source, Budget& budget)
     : source_(std::move(source)),
       arena_(std::make_unique<Arena>(budget.memory)),
-      persistent_ids_(arena_.get()) {
+      persistent_ids_(arena_.get()),
+      objects_(arena_.get()) {
   if (source_.is_decoded()) {
     budget.inflated.spend(source_.size());
     budget.memory.spend(source_.size());

@@ -42,7 +42,7 @@ class Value {
     /// A class or a function: its module and its name, as items.
     global,
     tuple,
-    /// A reference to something outside the pickle: a tuple's items.
+    /// A reference to something outside the pickle: a tuple's items, or none.
     persistent,
     object,
   };
@@ -110,7 +110,8 @@ class Pickle {
   Value root() const { return root_; }
   /// The number of bytes that it takes up.
   std::uint64_t length() const { return length_; }
-  std::size_t object_count() const { return object_count_; }
+  /// By number, whether or not the root leads to them.
+  std::span<Object* const> objects() const { return objects_; }
   std::span<const Value> persistent_ids() const { return persistent_ids_; }
 
   /// Where the characters of one of its texts lie.
@@ -125,9 +126,9 @@ class Pickle {
   Bytes bytes_;
   std::unique_ptr<std::pmr::memory_resource> arena_;
   std::pmr::vector<Value> persistent_ids_;
+  std::pmr::vector<Object*> objects_;
   Value root_;
   std::uint64_t length_ = 0;
-  std::size_t object_count_ = 0;
 };
 
 }  // namespace tensord::pickle

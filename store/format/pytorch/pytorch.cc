@@ -3,6 +3,7 @@
 #include <map>
 
 #include "store/format/pytorch/walk.h"
+#include "store/format/trailing.h"
 #include "store/format/zip.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
@@ -25,9 +26,10 @@ bool is_big_endian(const Zip& zip, const std::string& root) {
 }
 
 /// The members of `folder`. Each is opened once, so that its views share a decompressor.
-auto storages_in(const Zip& zip, std::string folder) {
-  return [&zip, folder = std::move(folder),
-          deflated = std::map<const ZipMember*, Region>()](std::string_view key) mutable {
+pickle::Storages storages_in(const Zip& zip, const std::string& folder, bool big_endian) {
+  pickle::Storages storages{.find = {}, .big_endian = big_endian};
+  storages.find = [&zip, folder,
+                   deflated = std::map<const ZipMember*, Region>()](std::string_view key) mutable {
     const std::string name = folder + std::string(key.substr(0, kMaxNameBytes));
     const ZipMember* member = zip.find(name);
     if (member == nullptr) {
@@ -36,11 +38,20 @@ auto storages_in(const Zip& zip, std::string folder) {
     Region data = member->open();
     return data.is_decoded() ? deflated.try_emplace(member, data).first->second : data;
   };
+  for (const ZipMember& member : zip.members()) {
+    const std::string_view name = member.name;
+    // The macOS Finder leaves hidden files in a folder that is zipped again.
+    if (name.starts_with(folder) && name[folder.size()] != '.') {
+      storages.keys.push_back(name.substr(folder.size()));
+    }
+  }
+  return storages;
 }
 
-/// Finds the storages that follow the pickles, each a count and then its elements.
+/// Finds the storages that follow the pickles, each a count and then its elements, and moves `data`
+/// past them.
 std::map<std::string, Region, std::less<>> locate_storages(const Pickle& object, Value keys,
-                                                           const Region& data) {
+                                                           Region& data) {
   check_limit(keys.items().size(), kMaxZipMembers, "storages");
   const auto key_of = [](std::string_view key) {
     check_limit(key.size(), 64, "bytes in a storage's key");
@@ -65,6 +76,7 @@ std::map<std::string, Region, std::less<>> locate_storages(const Pickle& object,
     storages[id->first] = data.part(position + sizeof(count), bytes);
     position += sizeof(count) + bytes;
   }
+  data = data.from(position);
   return storages;
 }
 
@@ -76,19 +88,19 @@ Contents read_pytorch_zip(const Zip& zip, const std::string& root) {
   pickle::Budget budget;
   const bool big_endian = is_big_endian(zip, root);
   const Pickle data(zip.find(root + "data.pkl")->open(), budget);
-  list_tensors(data, data.root(), "", {storages_in(zip, root + "data/"), big_endian}, budget,
+  list_tensors(data, {{"", data.root()}}, storages_in(zip, root + "data/", big_endian), budget,
                contents);
 
   if (const ZipMember* member = zip.find(root + "constants.pkl")) {
     contents.format = "torchscript";
     const Pickle constants(member->open(), budget);
-    const pickle::Storages storages{storages_in(zip, root + "constants/"), big_endian};
-    const auto values = constants.root().items();
-    for (std::size_t i = 0; i < values.size(); ++i) {
-      budget.steps.spend(10 + constants.object_count() / 64);
-      list_tensors(constants, values[i], fmt::format("CONSTANTS.c{}", i), storages, budget,
-                   contents);
+    check_limit(constants.root().items().size(), kMaxTensors, "constants");
+    std::vector<pickle::Named> values;
+    for (const Value& value : constants.root().items()) {
+      values.push_back({fmt::format("CONSTANTS.c{}", values.size()), value});
     }
+    list_tensors(constants, values, storages_in(zip, root + "constants/", big_endian), budget,
+                 contents);
   }
   return contents;
 }
@@ -107,7 +119,7 @@ Contents read_legacy_pytorch(const Input& input, Siblings& /*siblings*/) {
   Region rest(input);
   const auto next = [&] {
     auto one = std::make_unique<const Pickle>(rest, budget);
-    rest = rest.part(one->length(), rest.size() - one->length());
+    rest = rest.from(one->length());
     return one;
   };
   next();  // The magic number.
@@ -126,7 +138,10 @@ Contents read_legacy_pytorch(const Input& input, Siblings& /*siblings*/) {
     return found->second;
   };
   Contents contents;
-  list_tensors(*object, object->root(), "", {find}, budget, contents);
+  pickle::Storages all{find};
+  for (const auto& [key, data] : storages) all.keys.push_back(key);
+  list_tensors(*object, {{"", object->root()}}, all, budget, contents);
+  skip_trailing(rest, contents);
   return contents;
 }
 

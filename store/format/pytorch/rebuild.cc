@@ -275,6 +275,8 @@ struct Function {
   std::string_view refusal{};
 };
 
+constexpr std::string_view kPythonArray = "it is an array.array. Save it as a NumPy array.";
+
 constexpr auto kFunctions = std::to_array<Function>({
     {"torch", "_rebuild_tensor_v2", &Builder::tensor},
     {"torch", "_rebuild_tensor", &Builder::tensor},
@@ -289,6 +291,8 @@ constexpr auto kFunctions = std::to_array<Function>({
     {"torch", "_rebuild_meta_tensor_no_storage", nullptr, "it is a meta tensor, with no data"},
     {"torch", "_rebuild_wrapper_subclass", nullptr, "it is a subclass with no data of its own"},
     {"torch", "_load_from_bytes", nullptr, "its storage was not saved by torch.save"},
+    {"array", "array", nullptr, kPythonArray},
+    {"array", "_array_reconstructor", nullptr, kPythonArray},
     {"numpy", "_mareconstruct", nullptr, "it is a masked array"},
 });
 

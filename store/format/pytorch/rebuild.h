@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "store/format/pytorch/pickle.h"
 
@@ -14,6 +15,8 @@ struct Storages {
   /// Gives the bytes under a key, or throws. Empty if the file has no storages.
   std::function<Region(std::string_view key)> find;
   bool big_endian = false;
+  /// Of every storage in the file.
+  std::vector<std::string_view> keys{};
 };
 
 /// The persistent id ("storage", class, key, device, count[, view]).

@@ -101,7 +101,9 @@ Handle open_file(const Region& region) {
   try {
     return Handle(file);
   } catch (const Error& error) {
-    fail(error.code(), "{}. Is the download incomplete?", error.what());
+    const std::string_view cause = error.what();
+    const bool is_short = cause.find("truncated file") != cause.npos && region.offset() == 0;
+    fail(error.code(), "{}{}", cause, is_short ? ". Is the download incomplete?" : "");
   }
 }
 
