@@ -5,6 +5,7 @@
 
 #include <thread>
 
+#include "store/file_source.h"
 #include "tests/daemon/raw_client.h"
 #include "tests/daemon/served.h"
 
@@ -182,6 +183,70 @@ TEST_CASE("a snapshot as a root reaches its own blobs, and a file as a root only
   CHECK_FAILS(client.open("other.safetensors"), checkpoint_not_found, "roots");
   CHECK_FAILS(client.open(hub / "models--a--b/blobs/own"), permission_denied, "roots");
   CHECK_FAILS(client.open(hub / "beside"), permission_denied, "roots");
+}
+
+TEST_CASE("a snapshot or a repository as a root reaches the shared blobs that it links to") {
+  const TempDir hub;
+  const std::string own = "blobs/aa/" + std::string(64, 'a');
+  const std::string other = "blobs/bb/" + std::string(64, 'b');
+  const std::string snapshot = hub / "models--a--b/snapshots/1";
+  for (const std::string& blob : {own, other}) write_sample(hub / blob, vectors(1, 8));
+  for (const auto& [link, target] :
+       std::map<std::string, std::string>{{hub / "models--a--b/blobs/etag", "../../" + own},
+                                          {hub / "models--c--d/blobs/etag", "../../" + other},
+                                          {snapshot + "/model.safetensors", "../../blobs/etag"},
+                                          {snapshot + "/straight", hub / other},
+                                          {snapshot + "/theirs", hub / "models--c--d/blobs/etag"},
+                                          {snapshot + "/store", hub / "blobs"}}) {
+    fs::create_directories(fs::path(link).parent_path());
+    fs::create_symlink(target, link);
+  }
+  for (const std::string& root : Words{snapshot, hub / "models--a--b"}) {
+    const Daemon daemon({root});
+    const Client client = daemon.connect();
+    CHECK(is_sample(client.open(snapshot).get("t0")));
+    for (const std::string& name :
+         Words{"/straight", "/theirs", "/store", "/store" + other.substr(5)}) {
+      CHECK_FAILS(client.open(snapshot + name), checkpoint_not_found, "roots");
+    }
+    CHECK_FAILS(client.open(hub / own), permission_denied, "roots");
+  }
+}
+
+TEST_CASE("a path that is not UTF-8 opens as it is listed, unless two are spelled alike") {
+  const TempDir folder;
+  const std::string root = folder / "r\xe9";
+  write_sample(root + "/é/caf\xe9.pt", vectors(1, 8));
+  FileSource source(Roots({{root}}, [](const std::string&) {}));
+  const Words listed = source.list({});
+  REQUIRE(listed == Words{"\\xc3\\xa9/caf\\xe9.pt"});
+  const std::string name = source.open(listed[0], "", {}).name;
+  CHECK(name == folder / ("r\\xe9/" + listed[0]));
+  CHECK(source.open(name, "", {}).name == name);
+  CHECK(source.open("é", "", {}).snapshot->index().size() == 1);
+  write_sample(root + "/é/caf\\xe9.pt", vectors(2, 8));
+  CHECK_FAILS(source.open(listed[0], "", {}), invalid_argument, "two paths");
+}
+
+TEST_CASE("a variant opens under the name of its file") {
+  const TempDir folder;
+  write_sample(folder / "model.safetensors", vectors(1, 8));
+  write_sample(folder / "model.fp16.safetensors", vectors(2, 8));
+  FileSource source(Roots::everything());
+  const Opened opened = source.open(folder.path(), "", {.variant = "fp16"});
+  CHECK(opened.name == folder / "model.fp16.safetensors");
+  CHECK(opened.snapshot->index().size() == 2);
+  CHECK_FAILS(source.open(opened.name, "", {.variant = "fp16"}), invalid_argument, "only a folder");
+}
+
+TEST_CASE("an index of another split names the shards that are there") {
+  const Served served;
+  write_file(served.root / "m.index.json", R"({"weight_map": {"t0": "m-1-of-3.pt"}})");
+  write_sample(served.root / "m-1-of-2.pt", served.tensors);
+  CHECK_FAILS(served.open("m.index.json"), bad_checkpoint,
+              "another split of the model: \"m-1-of-2.pt\"");
+  write_sample(served.root / "m-2-of-3.pt", served.tensors);
+  CHECK_FAILS(served.open("m.index.json"), bad_checkpoint, "missing. Is the download incomplete?");
 }
 
 TEST_CASE("a worker cannot write to a segment, resize it or punch a hole in it") {

@@ -6,6 +6,7 @@ tensord_test(format
   checkpoint.cc
   conformance_test.cc
   fixtures.cc
+  folder_test.cc
   gguf_test.cc
   hdf5_test.cc
   pytorch_test.cc

@@ -98,6 +98,12 @@ TEST_CASE("an archive of something else says what it holds") {
   CHECK_FAILS(open_bytes(zip_of("notes.txt", "text", false)), bad_checkpoint, "notes.txt");
 }
 
+TEST_CASE("a member's name need not be the UTF-8 that it is marked as") {
+  std::string archive = zip_of("caf\xe9.npy", fixture("version1.npy"), false);
+  archive[archive.rfind("PK\1\2") + 9] = 0x08;
+  CHECK(open_bytes(archive).get({"caf\\xe9"}) == open_fixture("version1.npy").get({"tensor"}));
+}
+
 TEST_CASE("NumPy headers are Python literals") {
   const std::string python2 = "{\"shape\": (2L, 1L), 'fortran_order': False, 'descr': '|u1', }  \n";
   CHECK(open_bytes(npy_of(python2, "ab")).index()[0].shape == Shape{2, 1});

@@ -128,9 +128,10 @@ TEST_CASE("any slice is that part of the whole") {
 TEST_CASE("a file that is cut short says so") {
   for (const auto& file : expectations()) {
     const std::string whole = fixture(file.first);
-    // GGUF pads its end, and a user block is zeros.
+    // GGUF pads its end.
     for (const std::size_t size : {whole.size() / 40 + 1, whole.size() / 3, whole.size() * 2 / 3}) {
       INFO(file.first, " at ", size);
+      if (whole.find_first_not_of('\0') >= size) continue;  // Within a user block.
       CHECK_FAILS(open_bytes(whole.substr(0, size), file.first), bad_checkpoint, "incomplete");
     }
   }

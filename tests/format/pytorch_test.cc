@@ -70,6 +70,25 @@ TEST_CASE("one tensor that is wrong leaves the others") {
   CHECK_FAILS(wide.get({"float32"}), unsupported, "the data ends at 24");
 }
 
+TEST_CASE("what may hold a tensor is served or listed") {
+  const std::string blob = "C\x10" + std::string(16, '\1');
+  CHECK_FAILS(open_pickle("cm\nPacked\n" + blob + "\x85R").get({"0"}), unsupported, "binary data");
+  CHECK(open_pickle(blob).index().contents().skipped.empty());
+  CHECK_FAILS(open_pickle("\x97").get({"tensor"}), unsupported, "outside the pickle");
+  CHECK_FAILS(open_pickle("K\1Q").get({"tensor"}), unsupported, "outside the pickle");
+  // As a key, as a keyword argument, and dropped from the stack.
+  for (const std::string& opcodes :
+       {"}" + kArray + "Ns", "cm\nC\n)}U\1w" + kArray + "s\x92", kArray + "0N"}) {
+    const MemoryCheckpoint checkpoint = open_pickle(opcodes);
+    REQUIRE(checkpoint.index().size() == 1);
+    CHECK(checkpoint.index()[0].name.starts_with("<detached>.0"));
+    CHECK(checkpoint.get({checkpoint.index()[0].name}) == "\7\x09");
+  }
+  std::string file = fixture("bare.pt");
+  file.replace(file.rfind("/data/0"), 7, "/data/x");
+  CHECK_FAILS(open_bytes(file).get({"<detached>.0"}), unsupported, "no tensor uses");
+}
+
 TEST_CASE("a damaged pickle is refused") {
   CHECK_FAILS(open_pickle("R"), bad_checkpoint, "lacks its operands");
   CHECK_FAILS(open_pickle("Nt"), bad_checkpoint, "mark is missing");

@@ -1,14 +1,9 @@
-// Files that are not served, folders, and JSON that is too much.
-#include "store/format/folder.h"
+// Files that are not served, or not whole, and JSON that is too much.
 #include "tests/format/fixtures.h"
 #include "tests/support/expect.h"
 
 namespace tensord::test {
 namespace {
-
-std::string choose(const std::vector<std::string>& names) {
-  return choose_main_file(names, has_checkpoint_extension);
-}
 
 TEST_CASE("a model in another format is named, with the way to safetensors") {
   const std::string rest(64, 'x');
@@ -25,21 +20,46 @@ TEST_CASE("a model in another format is named, with the way to safetensors") {
   CHECK_FAILS(open_bytes("\x80\x04" + rest), bad_checkpoint, "pickle");
 }
 
-TEST_CASE("a folder resolves as transformers does") {
-  CHECK(choose({"pytorch_model.bin", "tf_model.h5", "model.safetensors"}) == "model.safetensors");
-  CHECK(choose({"tf_model.h5", "pytorch_model.bin.index.json"}) == "pytorch_model.bin.index.json");
-  CHECK(choose({"config.json", "metadata.json", "model.weights.h5"}) == "model.weights.h5");
-  CHECK(choose({"m.weights.json", "m_00000.weights.h5", "m_00001.weights.h5"}) == "m.weights.json");
-  CHECK(choose({"m-00002-of-00002.gguf", "m-00001-of-00002.gguf"}) == "m-00001-of-00002.gguf");
-  CHECK(choose({"a.pt", "b.safetensors", "model.onnx"}) == "b.safetensors");
-  CHECK_FAILS(choose({"q4.gguf", "q8.gguf"}), invalid_argument, "\"q4.gguf\", \"q8.gguf\"");
+TEST_CASE("a second object in a file is refused or listed") {
+  const std::string small = zip_of("w.npy", fixture("version1.npy"), false);
+  for (const std::string& first : {fixture("bare.pt"), fixture("views.pt"), small}) {
+    for (const std::string& second : {fixture("bare.pt"), small}) {
+      CHECK_FAILS(open_bytes(first + second), bad_checkpoint, "several zip archives");
+    }
+  }
+  for (const char* name : {"version1.npy", "views-legacy.pt", "bare.pt", "blocks.gguf"}) {
+    INFO(std::string(name));
+    const std::size_t skipped = open_fixture(name).index().contents().skipped.size();
+    CHECK(open_bytes(fixture(name) + std::string(9, '\0')).index().contents().skipped.size() ==
+          skipped);
+    CHECK_FAILS(open_bytes(fixture(name) + fixture("version2.npy")).get({"<trailing data>"}),
+                unsupported, "bytes follow");
+  }
 }
 
-TEST_CASE("a folder of another format leads to the file that explains it") {
-  CHECK(choose({"config.json", "model.onnx"}) == "model.onnx");
-  CHECK(choose({"fingerprint.pb", "saved_model.pb"}) == "saved_model.pb");
-  CHECK(choose({"checkpoint", "m.ckpt.data-00000-of-00001", "m.ckpt.index"}) == "m.ckpt.index");
-  CHECK_FAILS(choose({"README.md"}), checkpoint_not_found, "no checkpoint");
+TEST_CASE("only a short file is said to be an incomplete download") {
+  const auto suggests_download = [](const std::string& file) {
+    try {
+      open_bytes(file).get({"float32"});
+    } catch (const Error& error) {
+      return std::string_view(error.what()).find("incomplete") != std::string_view::npos;
+    }
+    FAIL("it was served");
+    return true;
+  };
+  const std::string torch = fixture("dtypes.pt");
+  CHECK(suggests_download(torch.substr(0, torch.size() - 1)));
+  CHECK_FALSE(suggests_download(replaced(torch, "PK\1\2", "XX\1\2")));
+  CHECK_FALSE(suggests_download(replaced(torch, "K\2K\3\x86", "K\3K\3\x86")));
+  CHECK_FALSE(suggests_download(zip_of("m/data.pkl", "\x80\2N", false)));
+  CHECK_FALSE(suggests_download(replaced(fixture("earliest.h5"), {"\x1a\n\0", 3}, "\x1a\n\x77")));
+  CHECK_FALSE(suggests_download(R"({"weight_map": {"w" "file"}})"));
+  CHECK_FALSE(suggests_download(std::string(4096, '\0')));
+}
+
+TEST_CASE("of a key that an index repeats, the last value counts") {
+  const auto index = open_bytes(R"({"weight_map": {"tensor": "absent", "tensor": "bare.pt"}})");
+  CHECK(index.get({"tensor"}) == open_fixture("bare.pt").get({"tensor"}));
 }
 
 TEST_CASE("crowded JSON is refused before it is parsed") {

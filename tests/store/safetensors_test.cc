@@ -28,8 +28,9 @@ TEST_CASE("safetensors headers may be odd, as the library allows") {
   CHECK(read("{" + one("F6_E2M3", "[4]", "[0,3]") + "}", "abc").get({"w"}) == "abc");
 
   const auto twice =
-      read("{" + one("U8", "[1]", "[1,2]") + "," + one("U8", "[1]", "[0,1]") + "}", "ab");
-  CHECK(twice.get({"w"}) + twice.get({"w#2"}) == "ab");
+      read("{" + one("F32", "[9]", "[1,2]") + "," + one("U8", "[2]", "[0,2]") + "}", "ab");
+  CHECK(twice.index().size() == 1);
+  CHECK(twice.get({"w"}) == "ab");
   const auto unknown =
       read("{" + one("F3", "[8]", "[0,3]") + "," + one("U8", "[]", "[3,4]", "v") + "}", "abcd");
   CHECK(unknown.get({"v"}) == "d");
@@ -52,6 +53,7 @@ TEST_CASE("a safetensors file is validated whole, at open") {
   refused(one("F4", "[3]", "[0,1]"), "a", "not whole blocks");
   refused(R"("w":{"dtype":"U8"})", "", "needs a dtype, a shape");
   refused(R"("__metadata__":{"a":1})", "", "malformed");
+  CHECK_FAILS(read(std::string("{}\0", 3), ""), bad_checkpoint, "\\x00\", where only spaces");
   CHECK_FAILS(read(safetensors_bytes("{" + std::string(100, ' ') + "}").substr(0, 50)),
               bad_checkpoint, "incomplete");
   CHECK_FAILS(read(std::string("\0\0\0\x40\0\0\0\0{}", 10)), limit, "100,000,000");
@@ -62,7 +64,7 @@ TEST_CASE("what a failed download leaves is called by its name") {
   CHECK_FAILS(read("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"),
               bad_checkpoint, "LFS pointer");
   CHECK_FAILS(read("\n<!DOCTYPE html>\n<title>Sign in</title>"), bad_checkpoint, "HTML page");
-  CHECK_FAILS(read(std::string(4096, '\0')), bad_checkpoint, "incomplete");
+  CHECK_FAILS(read(std::string(4096, '\0')), bad_checkpoint, "starts with zeros");
   CHECK_FAILS(read(R"({"error": "Entry not found"})"), bad_checkpoint, "JSON");
 }
 
