@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(tensord VERSION 0.1.1 LANGUAGES C CXX
+project(tensord VERSION 0.2.0 LANGUAGES C CXX
         DESCRIPTION "Serves model checkpoints to many workers from one copy in memory")
 
 option(TENSORD_TESTS "Build the tests, the examples and the benchmarks" ON)

@@ -9,6 +9,7 @@ add_library(tensord_client STATIC
   embedded_transport.cc
   fetch.cc
   grpc_transport.cc
+  hold.cc
   link.cc
   local_transport.cc
   mapper.cc

@@ -7,22 +7,11 @@
 
 namespace tensord {
 
-Checkpoint::State::State(std::shared_ptr<Link> to, Held held)
-    : link(std::move(to)),
-      opened(std::move(held.reply)),
-      daemon(opened.daemon()),
-      hold(std::move(held.hold)) {
+Checkpoint::State::State(std::shared_ptr<Link> to, std::shared_ptr<Hold> held)
+    : link(std::move(to)), hold(std::move(held)), opened(hold->opened()) {
   for (const auto& file : opened.files()) {
     files.push_back({file.path(), file.size(), file.inode(), file.modified_ns()});
   }
-}
-
-void Checkpoint::State::renew_hold(std::uint64_t answering, const CallOptions& call) {
-  if (answering == daemon) return;
-  Held held = link->hold(about<v1::OpenRequest>(opened), call);
-  const std::lock_guard lock(hold_mutex);
-  hold.swap(held.hold);
-  daemon = held.reply.daemon();
 }
 
 const Listing& Checkpoint::State::list(const CallOptions& call) {
@@ -61,6 +50,8 @@ const std::vector<TensorInfo>& Checkpoint::tensors(const CallOptions& call) cons
 }
 
 const std::vector<Skipped>& Checkpoint::skipped(const CallOptions& call) const {
+  static const std::vector<Skipped> none;
+  if (state_->opened.has_skipped() && state_->opened.skipped() == 0) return none;
   return state_->list(call).skipped;
 }
 

@@ -31,10 +31,7 @@ class Lazy {
 };
 
 struct Checkpoint::State {
-  State(std::shared_ptr<Link> to, Held held);
-
-  /// Takes a new hold if `answering` is not the daemon that gave the last.
-  void renew_hold(std::uint64_t answering, const CallOptions& call);
+  State(std::shared_ptr<Link> to, std::shared_ptr<Hold> held);
 
   const Listing& list(const CallOptions& call);
 
@@ -42,13 +39,9 @@ struct Checkpoint::State {
   std::optional<std::size_t> find(const std::string& name, const CallOptions& call);
 
   const std::shared_ptr<Link> link;
-  const v1::OpenReply opened;
+  const std::shared_ptr<Hold> hold;
+  const v1::OpenReply& opened;
   std::vector<SourceFile> files;
-
-  std::atomic<std::uint64_t> daemon;
-  std::mutex hold_mutex;
-  std::shared_ptr<const void> hold;
-
   Neighbours neighbours;
 
   Lazy<std::vector<std::string>> names;

@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "client/checkpoint_state.h"
+#include "store/tensor/text.h"
 
 namespace tensord {
 namespace {
@@ -22,7 +23,7 @@ ConnectOptions with_environment(ConnectOptions options) {
 
 v1::CheckpointRef reference(const std::string& checkpoint) {
   v1::CheckpointRef request;
-  request.set_checkpoint(checked_text(checkpoint));
+  request.set_checkpoint(as_utf8(checkpoint));
   return request;
 }
 
@@ -38,10 +39,10 @@ const ConnectOptions& Client::options() const { return link_->options(); }
 
 Checkpoint Client::open(const std::string& checkpoint, const OpenOptions& options) const {
   v1::OpenRequest request;
-  request.set_checkpoint(checked_text(checkpoint));
+  request.set_checkpoint(as_utf8(checkpoint));
   request.set_version(checked_text(options.version));
-  return Checkpoint(
-      std::make_shared<Checkpoint::State>(link_, link_->hold(std::move(request), options.call)));
+  request.set_variant(checked_text(options.variant));
+  return Checkpoint(std::make_shared<Checkpoint::State>(link_, link_->hold(request, options.call)));
 }
 
 std::vector<std::string> Client::checkpoints(const CallOptions& call) const {
@@ -76,10 +77,10 @@ std::vector<Statistic> Client::stats(const CallOptions& call) const {
 Checkpoint Client::load(const std::string& checkpoint, const std::string& alias,
                         const CallOptions& call) const {
   v1::LoadRequest request;
-  request.set_checkpoint(checked_text(checkpoint));
+  request.set_checkpoint(as_utf8(checkpoint));
   request.set_alias(checked_text(alias));
   const auto reply = link_->ask<v1::OpenReply>(Method::load, request, call);
-  return open(reply.checkpoint(), {reply.version(), call});
+  return open(reply.checkpoint(), {.call = call});
 }
 
 std::uint64_t Client::unload(const std::string& checkpoint, const CallOptions& call) const {

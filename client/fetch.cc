@@ -2,6 +2,7 @@
 #include "client/checkpoint_state.h"
 #include "client/collector.h"
 #include "store/tensor/fail.h"
+#include "store/tensor/text.h"
 
 namespace tensord {
 namespace {
@@ -10,25 +11,45 @@ struct Fetched {
   std::vector<Tensor> tensors;
   /// The last that was mapped.
   v1::FetchReply::Segment segment;
+  std::vector<Skipped> skipped;
 };
+
+/// Makes a Fetch call, and returns the entries that its filter matched but that cannot be served.
+std::vector<Skipped> call_fetch(
+    Checkpoint::State& state, const v1::FetchRequest& request, const CallOptions& call,
+    const std::function<void(const v1::FetchReply&, const Payload&)>& take) {
+  std::vector<Skipped> skipped;
+  std::uint64_t daemon = 0;
+  state.link->call_with_payload<v1::FetchReply>(
+      Method::fetch, request, call, [&](const auto& reply, const Payload& payload) {
+        daemon = reply.daemon();
+        for (const auto& entry : reply.skipped()) skipped.push_back({entry.name(), entry.reason()});
+        take(reply, payload);
+      });
+  if (request.version() == state.opened.version()) state.hold->renew_if_lost(daemon, call);
+  return skipped;
+}
+
+void report(const Checkpoint& checkpoint, const std::vector<Skipped>& skipped,
+            const SkippedCallback& callback) {
+  if (skipped.empty()) return;
+  if (callback) return callback(skipped);
+  fmt::print(stderr, "tensord: {}\n", describe_skipped(checkpoint.path(), skipped));
+}
 
 Fetched fetch(Checkpoint::State& state, v1::FetchRequest& request, bool read_only,
               const CallOptions& call) {
   request.set_narrow(true);
   Collector collector(*state.link, read_only);
-  std::uint64_t daemon = 0;
-  state.link->call_with_payload<v1::FetchReply>(Method::fetch, request, call,
-                                                [&](const auto& reply, const Payload& payload) {
-                                                  daemon = reply.daemon();
-                                                  collector.take(reply, payload);
-                                                });
+  std::vector<Skipped> skipped =
+      call_fetch(state, request, call,
+                 [&](const auto& reply, const auto& payload) { collector.take(reply, payload); });
   std::vector<Tensor> tensors = collector.finish();
   if (!request.has_filter() && std::ssize(tensors) != request.items_size()) {
     fail(ErrorCode::internal, "the daemon sent {} tensors of {}", tensors.size(),
          request.items_size());
   }
-  if (request.version() == state.opened.version()) state.renew_hold(daemon, call);
-  return {std::move(tensors), collector.segment()};
+  return {std::move(tensors), collector.segment(), std::move(skipped)};
 }
 
 /// Learns what else lies in the segment of the one tensor that `request` asks for.
@@ -51,6 +72,17 @@ v1::FetchRequest filtered(const Checkpoint::State& state, const Filter& filter) 
 
 }  // namespace
 
+std::string describe_skipped(const std::string& checkpoint, const std::vector<Skipped>& skipped) {
+  constexpr std::size_t kShown = 8;
+  std::string text = printable(checkpoint) + ": left out what cannot be served:";
+  for (std::size_t i = 0; i < std::min(skipped.size(), kShown); ++i) {
+    text += fmt::format("{} {} ({})", i == 0 ? "" : ",", quote(skipped[i].name),
+                        printable(skipped[i].reason));
+  }
+  if (skipped.size() > kShown) text += fmt::format(", and {} more", skipped.size() - kShown);
+  return text;
+}
+
 Tensor Checkpoint::get(const std::string& name, const GetOptions& options) const {
   Mapper& mapper = state_->link->mapper();
   const Neighbours::Wish wish{options.dtype, options.read_only};
@@ -61,7 +93,7 @@ Tensor Checkpoint::get(const std::string& name, const GetOptions& options) const
   auto request = about<v1::FetchRequest>(state_->opened);
   if (!options.version.empty()) request.set_version(checked_text(options.version));
   write({name, options.dtype, options.slice, options.shard}, *request.add_items());
-  auto [tensors, segment] = fetch(*state_, request, options.read_only, options.call);
+  auto [tensors, segment, skipped] = fetch(*state_, request, options.read_only, options.call);
   if (is_plain && state_->neighbours.count_get(mapper, segment.id(), segment.results(), wish)) {
     list_neighbours(*state_, request, wish, options.call);
   }
@@ -77,7 +109,9 @@ std::vector<Tensor> Checkpoint::get_many(std::span<const Request> requests,
 
 std::vector<Tensor> Checkpoint::load(const Filter& filter, const BatchOptions& options) const {
   auto request = filtered(*state_, filter);
-  return fetch(*state_, request, options.read_only, options.call).tensors;
+  Fetched fetched = fetch(*state_, request, options.read_only, options.call);
+  report(*this, fetched.skipped, options.on_skipped);
+  return std::move(fetched.tensors);
 }
 
 void Checkpoint::stream(const Filter& filter, const StreamSink& sink,
@@ -95,8 +129,8 @@ void Checkpoint::stream(const Filter& filter, const StreamSink& sink,
     while (left == 0 && next < tensors.size()) left = tensors[next++].bytes();
     return left > 0;
   };
-  state_->link->call_with_payload<v1::FetchReply>(
-      Method::fetch, request, call, [&](const auto& reply, const Payload& payload) {
+  const std::vector<Skipped> skipped =
+      call_fetch(*state_, request, call, [&](const auto& reply, const Payload& payload) {
         for (const auto& header : reply.tensors()) tensors.push_back(describe(header));
         for (Bytes bytes : payload.data) {
           while (!bytes.empty()) {
@@ -111,6 +145,7 @@ void Checkpoint::stream(const Filter& filter, const StreamSink& sink,
       });
   if (find_unfinished()) fail(ErrorCode::internal, "the daemon sent too few bytes");
   start();
+  report(*this, skipped, sink.on_skipped);
 }
 
 std::uint64_t Checkpoint::warm(const Filter& filter, const ProgressCallback& progress,

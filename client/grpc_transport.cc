@@ -92,6 +92,18 @@ class Stream {
     return true;
   }
 
+  /// For a call that will send nothing more: whether it has ended. It never waits.
+  bool has_ended() {
+    if (!std::exchange(is_watched_, true)) call_->Read(&reply_, &reply_);
+    void* tag = nullptr;
+    for (bool ok = false;
+         !has_ended_ && queue_.AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC)) ==
+                            grpc::CompletionQueue::GOT_EVENT;) {
+      has_ended_ = tag == &reply_;
+    }
+    return has_ended_;
+  }
+
   /// Waits for the status, and throws unless it is OK.
   void finish(const Poll& poll, const std::string& endpoint) {
     call_->Finish(&status_, &status_);
@@ -133,6 +145,22 @@ class Stream {
   grpc::ByteBuffer reply_;
   grpc::Status status_;
   bool is_finished_ = false;
+  bool is_watched_ = false;
+  bool has_ended_ = false;
+};
+
+/// Over gRPC, a hold lasts as long as its call.
+class OpenCall final : public Lease {
+ public:
+  explicit OpenCall(std::unique_ptr<Stream> stream) : stream_(std::move(stream)) {}
+  ~OpenCall() override {
+    if (grpc_process != getpid()) std::ignore = stream_.release();
+  }
+
+  bool has_ended() override { return stream_->has_ended(); }
+
+ private:
+  std::unique_ptr<Stream> stream_;
 };
 
 std::shared_ptr<grpc::ChannelCredentials> credentials(bool uses_tls,
@@ -161,15 +189,12 @@ class GrpcTransport final : public Transport {
     finish(stream, channel, poll);
   }
 
-  std::shared_ptr<const void> hold(const std::string& request, const Poll& poll,
-                                   const OnReply& on_reply) override {
+  std::unique_ptr<Lease> lease(const std::string& request, const Poll& poll,
+                               const OnReply& on_reply) override {
     const auto channel = connect();
-    const std::shared_ptr<Stream> stream(new Stream(channel, Method::open, request, token_),
-                                         [](const Stream* ended) {
-                                           if (grpc_process == getpid()) delete ended;
-                                         });
+    auto stream = std::make_unique<Stream>(channel, Method::open, request, token_);
     if (!stream->read(poll, on_reply)) finish(*stream, channel, poll);
-    return stream;
+    return std::make_unique<OpenCall>(std::move(stream));
   }
 
   bool shares_memory() const override { return false; }

@@ -44,16 +44,19 @@ std::string serialise(const Link::Message& request) {
 }  // namespace
 
 // A mapping keeps the descriptor's lock without counting against the limit on descriptors.
-std::shared_ptr<const void> Transport::hold(const std::string& request, const Poll& poll,
-                                            const OnReply& on_reply) {
-  auto mapping = std::make_shared<Mapping>();
+std::unique_ptr<Lease> Transport::lease(const std::string& request, const Poll& poll,
+                                        const OnReply& on_reply) {
+  struct Mapped final : Lease {
+    Mapping mapping;
+  };
+  auto lease = std::make_unique<Mapped>();
   call(Method::open, request, poll, [&](std::string_view message, const Payload& payload) {
     for (const Fd& file : payload.descriptors) {
-      *mapping = Mapping(file.get(), 0, 1, Mapping::Access::read);
+      lease->mapping = Mapping(file.get(), 0, 1, Mapping::Access::read);
     }
     on_reply(message, payload);
   });
-  return mapping;
+  return lease;
 }
 
 /// What one process uses. A forked child leaves its parent's alone, and even unfreed: the
@@ -62,6 +65,7 @@ struct Link::Session {
   std::unique_ptr<Transport> transport;
   Mapper mapper{transport->on_release()};
   pid_t process = getpid();
+  HoldWatcher watcher{};  // Last, because its thread uses the rest.
 };
 
 Link::Link(ConnectOptions options) : options_(std::move(options)) { session(); }
@@ -162,16 +166,27 @@ void Link::verify(const v1::OpenReply& opened, const CallOptions& options) {
   ask<v1::Empty>(Method::verify, about<v1::CheckpointRef>(opened), options);
 }
 
-Held Link::hold(v1::OpenRequest request, const CallOptions& options) {
+std::shared_ptr<Hold> Link::hold(const v1::OpenRequest& request, const CallOptions& options) {
+  auto hold = std::make_shared<Hold>(*this, request, options);
+  if (hold->opened().variant() != request.variant()) {
+    fail(ErrorCode::unsupported,
+         "the daemon is too old to know variants. Name the variant's file.");
+  }
+  if (!shares_memory()) session().watcher.watch(hold);
+  return hold;
+}
+
+std::unique_ptr<Lease> Link::lease(v1::OpenRequest request, v1::OpenReply& reply,
+                                   const CallOptions& options) {
   request.set_hold(true);
   const std::string bytes = serialise(request);
-  Held held;
+  std::unique_ptr<Lease> lease;
   retrying(
-      options, [&](std::string_view message, const Payload&) { parse(message, held.reply); },
+      options, [&](std::string_view message, const Payload&) { parse(message, reply); },
       [&](Transport& transport, const Poll& poll, const OnReply& handle) {
-        held.hold = transport.hold(bytes, poll, handle);
+        lease = transport.lease(bytes, poll, handle);
       });
-  return held;
+  return lease;
 }
 
 }  // namespace tensord

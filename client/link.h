@@ -3,18 +3,13 @@
 #include <atomic>
 #include <memory>
 
+#include "client/hold.h"
 #include "client/mapper.h"
 #include "client/transport.h"
 #include "proto/messages.h"
 #include "tensord/checkpoint.h"
 
 namespace tensord {
-
-/// An open version, which the daemon keeps for as long as `hold` exists.
-struct Held {
-  v1::OpenReply reply;
-  std::shared_ptr<const void> hold;
-};
 
 /// A request about the version that `opened` tells of.
 template <typename Request>
@@ -78,7 +73,11 @@ class Link {
                                               const CallOptions& options);
   void verify(const v1::OpenReply& opened, const CallOptions& options);
 
-  Held hold(v1::OpenRequest request, const CallOptions& options);
+  std::shared_ptr<Hold> hold(const v1::OpenRequest& request, const CallOptions& options);
+
+  /// One Open call with a hold, which nothing renews.
+  std::unique_ptr<Lease> lease(v1::OpenRequest request, v1::OpenReply& reply,
+                               const CallOptions& options);
 
  private:
   struct Session;

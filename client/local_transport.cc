@@ -26,8 +26,11 @@ struct Connection {
 /// Returns errno, or 0.
 int connect_socket(const Fd& socket, const fs::path& path, const Poll& poll) {
   const timeval interval{0, std::chrono::microseconds(kPollInterval).count()};
-  setsockopt(socket.get(), SOL_SOCKET, SO_RCVTIMEO, &interval, sizeof(interval));
-  setsockopt(socket.get(), SOL_SOCKET, SO_SNDTIMEO, &interval, sizeof(interval));
+  for (const int timeout : {SO_RCVTIMEO, SO_SNDTIMEO}) {
+    if (setsockopt(socket.get(), SOL_SOCKET, timeout, &interval, sizeof(interval)) != 0) {
+      fail_system("cannot set a timeout on the socket");
+    }
+  }
   const sockaddr_un address = socket_address(path);
   while (connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) != 0) {
     if (errno != EAGAIN && errno != EINTR) return errno;

@@ -11,6 +11,8 @@ namespace tensord {
 namespace {
 
 constexpr std::uint64_t kCopiedBytes = 64 << 10;
+/// A quarter of the mappings that Linux allows a process by default. Past it, repeats share one.
+constexpr long kMaxLoneViews = 16'384;
 
 std::shared_ptr<std::byte> copy(const Fd& file, std::uint64_t offset, std::uint64_t size) {
   std::shared_ptr<std::byte> data = allocate_private(size);
@@ -58,6 +60,7 @@ struct Mapper::View : std::enable_shared_from_this<View> {
   Mapping mapping;
   bool read_only = false;
   std::function<void()> on_release;
+  std::shared_ptr<const void> counted_in;
   std::map<std::uint64_t, std::uint64_t> claimed;  ///< From begin to end.
   std::uint64_t tensors = 0;
   bool is_marked = false;
@@ -68,18 +71,29 @@ std::shared_ptr<Mapper::View> Mapper::newest(std::uint64_t segment, bool read_on
   return found == views_.end() ? nullptr : found->second.lock();
 }
 
+std::shared_ptr<Mapper::View> Mapper::make_view(const Fd& file, std::uint64_t offset,
+                                                std::uint64_t size, bool read_only) const {
+  auto view = std::make_shared<View>();
+  view->mapping = Mapping(file.get(), offset, size,
+                          read_only ? Mapping::Access::read : Mapping::Access::copy_on_write);
+  view->read_only = read_only;
+  view->on_release = on_release_;
+  return view;
+}
+
 std::shared_ptr<std::byte> Mapper::map(const Segment& segment, std::uint64_t offset,
                                        std::uint64_t size, Wish wish) {
   const std::lock_guard lock(mutex_);
   if (const auto view = newest(segment.id, wish.read_only)) {
     if (auto data = view->take(offset, size)) return data;
     if (wish.is_alone && size <= kCopiedBytes) return copy(segment.file, offset, size);
+    if (wish.is_alone && lone_views_.use_count() <= kMaxLoneViews) {
+      const auto lone = make_view(segment.file, offset, size, wish.read_only);
+      lone->counted_in = lone_views_;
+      return lone->take(0, size);
+    }
   }
-  const auto view = std::make_shared<View>();
-  view->mapping = Mapping(segment.file.get(), 0, segment.size,
-                          wish.read_only ? Mapping::Access::read : Mapping::Access::copy_on_write);
-  view->read_only = wish.read_only;
-  view->on_release = on_release_;
+  const auto view = make_view(segment.file, 0, segment.size, wish.read_only);
   views_[{segment.id, wish.read_only}] = view;
   views_.prune();
   return view->take(offset, size);

@@ -15,7 +15,8 @@ namespace tensord {
 ///
 /// Tensors share their segment's mapping, because a process can have only so many. But no byte of
 /// a writable mapping is handed out twice, since its first owner may have written to it. A second
-/// get of those bytes gets a fresh mapping. Thread-safe.
+/// get of those bytes gets a fresh mapping: of the segment for a batch, else of the tensor alone.
+/// Thread-safe.
 class Mapper {
  public:
   struct Segment {
@@ -47,8 +48,12 @@ class Mapper {
   struct View;
 
   std::shared_ptr<View> newest(std::uint64_t segment, bool read_only) const;
+  std::shared_ptr<View> make_view(const Fd& file, std::uint64_t offset, std::uint64_t size,
+                                  bool read_only) const;
 
   const std::function<void()> on_release_;
+  /// Each mapping of a single tensor keeps a copy, so its use count counts them.
+  const std::shared_ptr<const void> lone_views_ = std::make_shared<char>();
   std::mutex mutex_;
   /// The newest mapping of each segment, by its id and whether it is read-only.
   WeakMap<std::map<std::pair<std::uint64_t, bool>, std::weak_ptr<View>>> views_;

@@ -21,6 +21,15 @@ struct Payload {
 
 using OnReply = std::function<void(std::string_view message, const Payload& payload)>;
 
+/// What keeps one hold at the daemon.
+class Lease {
+ public:
+  virtual ~Lease() = default;
+
+  /// Whether the hold is known to be lost. It never waits.
+  virtual bool has_ended() { return false; }
+};
+
 /// Carries serialised calls to the service. Thread-safe, within the process that made it.
 ///
 /// A call runs `poll`, which may throw, at least every kPollInterval. It throws Disconnected if the
@@ -33,8 +42,8 @@ class Transport {
                     const OnReply& on_reply) = 0;
 
   /// Makes an Open call that asks for a hold, and returns what keeps the hold.
-  virtual std::shared_ptr<const void> hold(const std::string& request, const Poll& poll,
-                                           const OnReply& on_reply);
+  virtual std::unique_ptr<Lease> lease(const std::string& request, const Poll& poll,
+                                       const OnReply& on_reply);
 
   /// Whether tensors come as descriptors, and not as bytes.
   virtual bool shares_memory() const { return true; }

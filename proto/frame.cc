@@ -72,6 +72,8 @@ void FrameChannel::send(const Frame& frame, const std::function<void()>& poll) {
   std::vector<int> descriptors(count);
   std::ranges::transform(frame.descriptors, descriptors.begin(), &Fd::get);
   limit_descriptors_in_flight(count, poll);
+  // What followed half a frame would be taken for the rest of it, and the peer would wait for ever.
+  if (is_mid_frame_) throw Disconnected("an earlier frame was cut short");
   for (std::size_t left = sizeof(header) + frame.message.size() + frame.data.size(); left > 0;) {
     const ssize_t sent = send_some(socket_, parts, descriptors);
     if (sent < 0) {
@@ -79,6 +81,7 @@ void FrameChannel::send(const Frame& frame, const std::function<void()>& poll) {
       continue;
     }
     left -= sent;
+    is_mid_frame_ = left > 0;
     descriptors.clear();
   }
 }

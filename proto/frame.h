@@ -60,6 +60,7 @@ class FrameChannel {
   int socket_;
   bool accepts_descriptors_;
   std::size_t in_flight_ = 0;
+  bool is_mid_frame_ = false;
   /// How many frames in a row have come with hardly any wait.
   int quick_frames_ = 0;
   Clock::time_point awake_until_;

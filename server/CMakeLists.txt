@@ -30,8 +30,9 @@ add_executable(tensord
   notify.cc
   socket_file.cc
   upstream.cc
+  upstream_content.cc
   upstream_origin.cc
-  upstream_snapshot.cc)
+  upstream_receipts.cc)
 target_compile_definitions(tensord PRIVATE TENSORD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(tensord PRIVATE
   tensord_client Boost::headers CLI11::CLI11 nlohmann_json::nlohmann_json OpenSSL::Crypto

@@ -58,9 +58,13 @@ class Pages {
   std::size_t bytes_ = 0;
 };
 
+/// Returns the bytes of text in the message.
+std::size_t write(const SkippedEntry& entry, v1::ListTensorsReply::Skipped& message);
+
 // tensor_calls.cc
 void get(Call& call, const v1::GetRequest& request);
 void fetch(Call& call, const v1::FetchRequest& request);
+void digest(Call& call, const v1::DigestRequest& request);
 void warm(Call& call, const v1::FetchRequest& request);
 
 // checkpoint_calls.cc

@@ -16,6 +16,7 @@ v1::OpenReply describe(const Call& call, const Opened& opened) {
   reply.set_daemon(call.service.id());
   reply.set_format(snapshot.index().format());
   reply.set_tensors(snapshot.index().size());
+  reply.set_skipped(snapshot.index().contents().skipped.size());
   for (const auto& file : snapshot.files()) {
     auto& added = *reply.add_files();
     added.set_path(as_utf8(file->path()));
@@ -41,10 +42,20 @@ std::string_view head(std::string_view text, std::size_t most) {
 
 }  // namespace
 
+std::size_t write(const SkippedEntry& entry, v1::ListTensorsReply::Skipped& message) {
+  message.mutable_name()->assign(head(entry.name, kMaxNameBytes));
+  message.mutable_reason()->assign(head(entry.reason, kMaxNameBytes));
+  return message.name().size() + message.reason().size();
+}
+
 void open(Call& call, const v1::OpenRequest& request) {
-  Opened opened = call.catalog().open(request.checkpoint(), request.version(),
-                                      {call.poll, {request.via().begin(), request.via().end()}});
-  Reply reply{describe(call, opened).SerializeAsString()};
+  Opened opened = call.catalog().open(
+      request.checkpoint(), request.version(),
+      {call.poll, {request.via().begin(), request.via().end()}, request.variant()});
+  if (!request.version().empty() && !request.renewal()) opened.snapshot->keep_to_version();
+  v1::OpenReply described = describe(call, opened);
+  described.set_variant(request.variant());
+  Reply reply{described.SerializeAsString()};
   reply.is_last = !request.hold() || call.caller.shares_memory;
   if (request.hold()) reply.descriptors.push_back(call.catalog().hold(opened, call.caller.id));
   if (reply.is_last) return call.exchange.send(std::move(reply));
@@ -79,9 +90,7 @@ void list_tensors(Call& call, const v1::ListTensorsRequest& request) {
   }
   for (const SkippedEntry& entry : index.contents().skipped) {
     if (request.names_only()) break;
-    auto& skipped = *pages.add(entry.name.size() + entry.reason.size()).add_skipped();
-    skipped.mutable_name()->assign(head(entry.name, kMaxNameBytes));
-    skipped.mutable_reason()->assign(head(entry.reason, kMaxNameBytes));
+    write(entry, *pages.add(entry.name.size() + entry.reason.size()).add_skipped());
   }
   pages.finish();
 }

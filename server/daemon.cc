@@ -1,7 +1,6 @@
 #include "server/daemon.h"
 
 #include <malloc.h>
-#include <sys/resource.h>
 
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/post.hpp>
@@ -18,6 +17,7 @@
 #include "server/socket_file.h"
 #include "server/upstream.h"
 #include "store/file_source.h"
+#include "store/os/machine.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
 
@@ -33,10 +33,9 @@ constexpr int kTrimsPerSweep = 5;
 constexpr unsigned kGraceSeconds = 3;
 
 void prepare_process() {
-  rlimit limit{};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
+  if (!raise_descriptor_limit()) {
+    log(Level::warn, fmt::format("cannot raise the limit of {} descriptors", descriptor_limit()));
+  }
   std::signal(SIGPIPE, SIG_IGN);
   // Stream buffers are reused from the heap instead of being mapped and faulted in each time.
   mallopt(M_MMAP_THRESHOLD, 4 << 20);
@@ -59,7 +58,8 @@ StoreOptions store_options(const Config& config) {
 }
 
 Level level_of(const Outcome& outcome) {
-  if (!outcome.error) return outcome.method >= Method::load ? Level::info : Level::debug;
+  const bool is_admin = outcome.method >= Method::load && outcome.method <= Method::list_clients;
+  if (!outcome.error) return is_admin ? Level::info : Level::debug;
   switch (outcome.error->code()) {
     case ErrorCode::cancelled:
     case ErrorCode::invalid_argument:

@@ -28,7 +28,7 @@ void list_files(Call& call, const v1::Empty& /*request*/) {
       file.set_resident(file.resident() + member->resident_bytes());
     }
     file.set_tensors(snapshot.index().size());
-    file.set_decoded(usage.bytes_by_version[snapshot.version()]);
+    file.set_decoded(usage.bytes_by_version[snapshot.content_key()]);
     file.set_clients(listing.holders.size());
   }
   pages.finish();
@@ -55,7 +55,7 @@ void unload(Call& call, const v1::CheckpointRef& request) {
 
 void evict(Call& call, const v1::CheckpointRef& request) {
   const std::string version =
-      request.checkpoint().empty() ? "" : call.open(request).snapshot->version();
+      request.checkpoint().empty() ? "" : call.open(request).snapshot->content_key();
   report_freed(call, call.cache().evict(version));
 }
 

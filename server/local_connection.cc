@@ -112,7 +112,7 @@ void serve_connection(int socket, Service& service, std::optional<gid_t> group) 
 }
 
 void turn_away(int socket, const Error& error) {
-  fcntl(socket, F_SETFL, O_NONBLOCK);
+  if (fcntl(socket, F_SETFL, O_NONBLOCK) != 0) return;
   try {
     FrameChannel(socket, false).send(error_frame(error), [] { throw Disconnected("it is full"); });
   } catch (const Error&) {

@@ -49,6 +49,7 @@ void dispatch(Method method, Call& call, std::string_view request) {
     case Method::list_tensors: return run(list_tensors, call, request);
     case Method::get_metadata: return run(get_metadata, call, request);
     case Method::warm: return run<v1::FetchRequest>(warm, call, request);
+    case Method::digest: return run(digest, call, request);
     case Method::verify: return run(verify, call, request);
     case Method::list_checkpoints: return run(list_checkpoints, call, request);
     case Method::list_files: return run(list_files, call, request);

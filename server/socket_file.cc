@@ -22,13 +22,16 @@ namespace fs = std::filesystem;
 fs::path default_path(bool is_for_group) {
   for (const fs::path& path : user_sockets()) {
     const fs::path folder = path.parent_path();
-    const mode_t mode = is_for_group ? 0711 : 0700;
     struct stat status {};
-    if (mkdir(folder.c_str(), mode) == 0) chmod(folder.c_str(), mode);
+    mkdir(folder.c_str(), 0700);  // Whether it was made, or was there, shows next.
     if (lstat(folder.c_str(), &status) == 0 && S_ISDIR(status.st_mode) &&
         (status.st_uid == geteuid() || path == kSystemSocket) &&
         access(folder.c_str(), W_OK) == 0) {
-      if (is_for_group) chmod(folder.c_str(), (status.st_mode & 07777) | 0011);
+      const mode_t open_mode = (status.st_mode & 07777) | 0011;
+      if (is_for_group && (status.st_mode & 0011) != 0011 &&
+          chmod(folder.c_str(), open_mode) != 0) {
+        fail_system("cannot let --group into " + quote(folder.native()));
+      }
       return path;
     }
   }
@@ -77,7 +80,7 @@ Fd SocketFile::listen() {
   const sockaddr_un address = socket_address(path_);
   const std::string what = "cannot listen on " + quote(path_.native());
   Fd listener = make_socket(0);
-  unlink(path_.c_str());
+  if (unlink(path_.c_str()) != 0 && errno != ENOENT) fail_system(what);
   is_bound_ =
       bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) == 0;
   if (!is_bound_ || chmod(path_.c_str(), group_ ? 0660 : 0600) != 0) fail_system(what);

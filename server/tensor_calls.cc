@@ -3,6 +3,7 @@
 
 #include "proto/frame.h"
 #include "server/calls.h"
+#include "store/os/digest.h"
 #include "store/share.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
@@ -66,6 +67,14 @@ class Headers {
     return header;
   }
 
+  void add_skipped(const Index& index, const Filter& filter) {
+    for (const SkippedEntry& entry : index.contents().skipped) {
+      if (!passes(filter, entry.name)) continue;
+      if (bytes_ >= kHeaderBytes) send({}, false);
+      bytes_ += write(entry, *message_.add_skipped()) + 8;
+    }
+  }
+
   void add_shared(const Plan& plan, const Shared& shared) {
     auto& header = add(plan);
     const Segment* segment = shared.placement.segment.get();
@@ -92,6 +101,7 @@ class Headers {
         {message_.SerializeAsString(), std::move(data), std::exchange(descriptors_, {}), is_last});
     message_.clear_tensors();
     message_.clear_segments();
+    message_.clear_skipped();
     bytes_ = 0;
   }
 
@@ -128,23 +138,31 @@ void restrict_to_range(Part& part, const v1::FetchRequest::Item& item) {
   part.count = item.count();
 }
 
-void fetch_bytes(Call& call, const Opened& opened, std::vector<Plan> plans,
-                 const v1::FetchRequest& request) {
+/// What a Fetch sends as bytes. It narrows `plans`, at which the parts point.
+std::vector<Part> parts_to_send(std::vector<Plan>& plans, const v1::FetchRequest& request) {
   std::vector<Part> parts = whole_parts(plans);
-  Headers headers(call, *opened.snapshot);
   for (std::size_t i = 0; i < plans.size(); ++i) {
     Part& part = parts[i];
     if (const int at = static_cast<int>(i);
         !request.has_filter() && request.items(at).count() != 0) {
       restrict_to_range(part, request.items(at));
     }
-    auto& header = headers.add(plans[i]);
     if (!request.narrow()) continue;
     Plan narrow = narrowed(plans[i]);
     const std::int64_t block = info(narrow.dtype).block_length;
-    if (narrow.dtype != plans[i].dtype && part.first % block == 0 && part.count % block == 0) {
-      header.mutable_sent_dtype()->assign(to_string(narrow.dtype));
-      plans[i] = std::move(narrow);
+    if (part.first % block == 0 && part.count % block == 0) plans[i] = std::move(narrow);
+  }
+  return parts;
+}
+
+void fetch_bytes(Call& call, const Opened& opened, const std::vector<Plan>& plans,
+                 const v1::FetchRequest& request, Headers& headers) {
+  std::vector<Plan> sent = plans;
+  std::vector<Part> parts = parts_to_send(sent, request);
+  for (std::size_t i = 0; i < plans.size(); ++i) {
+    auto& header = headers.add(plans[i]);
+    if (sent[i].dtype != plans[i].dtype) {
+      header.mutable_sent_dtype()->assign(to_string(sent[i].dtype));
     }
   }
   send_parts(call, opened, std::move(parts),
@@ -172,17 +190,34 @@ void get(Call& call, const v1::GetRequest& request) {
 void fetch(Call& call, const v1::FetchRequest& request) {
   const Opened opened = call.open(request);
   std::vector<Plan> plans = plans_of(opened, request);
+  Headers headers(call, *opened.snapshot);
+  if (request.has_filter()) headers.add_skipped(opened.snapshot->index(), read(request.filter()));
   if (request.stream() || !call.caller.shares_memory) {
-    return fetch_bytes(call, opened, std::move(plans), request);
+    return fetch_bytes(call, opened, plans, request, headers);
   }
   std::vector<Shared> shared = share(opened.snapshot, call.cache(), plans, {call.poll});
   if (request.neighbours()) add_neighbours(call, *opened.snapshot, request, plans, shared);
-  Headers headers(call, *opened.snapshot);
   for (std::size_t i = 0; i < plans.size(); ++i) {
     headers.add_shared(plans[i], shared[i]);
     call.served += plans[i].bytes();
   }
   headers.send({}, true);
+}
+
+void digest(Call& call, const v1::DigestRequest& request) {
+  const Opened opened = call.open(request.fetch());
+  std::vector<Plan> plans = plans_of(opened, request.fetch());
+  std::uint64_t left = request.bytes() == 0 ? UINT64_MAX : request.bytes();
+  Digest sum;
+  stream(opened.snapshot, call.cache(), parts_to_send(plans, request.fetch()), call.poll,
+         [&](const Chunk& chunk) {
+           const Bytes taken = chunk.bytes.first(std::min<std::uint64_t>(left, chunk.bytes.size()));
+           sum.add(taken);
+           left -= taken.size();
+         });
+  v1::DigestReply reply;
+  reply.set_digest(sum.text());
+  call.finish(reply);
 }
 
 void warm(Call& call, const v1::FetchRequest& request) {

@@ -25,17 +25,20 @@ class Upstream final : public Source {
     request.set_checkpoint(name);
     request.set_version(version);
     sign(request, lookup);
+    request.set_variant(lookup.variant);
     std::optional<Origin::Clock::time_point> deadline;
-    Shared snapshot;
+    Opened opened{name, nullptr};
     const auto ask = [&](const Origin::Turn& turn) {
-      const Held held = origin_->link().hold(request, {.deadline = deadline, .on_wait = turn.poll});
-      snapshot = snapshot_of(request, held, turn.poll);
+      const auto hold = origin_->link().hold(request, {.deadline = deadline, .on_wait = turn.poll});
+      // The origin names the variant's own file, by which later calls find it.
+      if (!lookup.variant.empty()) opened.name = hold->opened().checkpoint();
+      opened.snapshot = snapshot_of(opened.name, version.empty(), hold, turn.poll);
     };
-
-    const Shared last = find(latest_, name, version);
-    if (!last || last->is_outdated()) {
+    const Shared last = lookup.variant.empty() ? find(latest_, name) : nullptr;
+    if (!last || last->content()->is_outdated() ||
+        (!version.empty() && version != last->version())) {
       origin_->persist(lookup.poll, ask);
-      return {name, snapshot};
+      return opened;
     }
     // What this host has goes on working without the origin, which so is not waited for.
     deadline = Origin::Clock::now() + (origin_->is_down() ? 1s : origin_->timeout());
@@ -45,9 +48,9 @@ class Upstream final : public Source {
       if (error.code() != ErrorCode::unavailable && error.code() != ErrorCode::deadline_exceeded) {
         throw;
       }
-      snapshot = last;
+      opened.snapshot = last;
     }
-    return {name, snapshot};
+    return opened;
   }
 
   std::vector<std::string> list(const Lookup& lookup) override {
@@ -75,33 +78,36 @@ class Upstream final : public Source {
     request.add_via(id_);
   }
 
-  /// The snapshot under `key`, if it is alive and answers to `version`, which may be empty.
-  Shared find(const Snapshots& snapshots, const std::string& key, const std::string& version) {
-    std::unique_lock lock(mutex_);
+  Shared find(const Snapshots& snapshots, const std::string& key) {
+    const std::lock_guard lock(mutex_);
     const auto found = snapshots.find(key);
-    const Shared snapshot = found == snapshots.end() ? nullptr : found->second.lock();
-    lock.unlock();
-    const bool answers = snapshot && (version.empty() || version == snapshot->version() ||
-                                      version == portable_part(snapshot->version()));
-    return answers ? snapshot : nullptr;
+    return found == snapshots.end() ? nullptr : found->second.lock();
   }
 
-  /// The one snapshot of what the origin answered. Of those that ask at once, one fetches the
-  /// index.
-  Shared snapshot_of(const v1::OpenRequest& request, const Held& held, const Poll& poll) {
-    const std::string& name = request.checkpoint();
-    const std::string& version = held.reply.version();
-    const auto turn = turns_.take(version, poll);
-    // A replica's copy is the same checkpoint, and shares what has been fetched of it.
-    Shared snapshot = find(latest_, name, request.version());
-    if (!snapshot || !snapshot->adopt(held)) snapshot = find(by_version_, version, "");
-    if (!snapshot || !snapshot->adopt(held)) {
-      snapshot = std::make_shared<const UpstreamSnapshot>(origin_, name, held, poll);
+  /// The content that this node has for the copy that is held, or else new content.
+  std::shared_ptr<UpstreamContent> content_of(const std::string& name,
+                                              const std::shared_ptr<Hold>& hold, const Poll& poll) {
+    for (const Shared& known : {find(by_version_, hold->opened().version()), find(latest_, name)}) {
+      if (known && known->content()->adopt(hold, poll)) return known->content();
     }
+    return std::make_shared<UpstreamContent>(origin_, name, hold, poll);
+  }
 
+  /// The one snapshot of the copy that is held. Of those that ask at once, one fetches the index.
+  Shared snapshot_of(const std::string& name, bool is_latest, const std::shared_ptr<Hold>& hold,
+                     const Poll& poll) {
+    const std::string& copy = hold->opened().version();
+    const auto turn = turns_.take(copy, poll);
+    const auto content = content_of(name, hold, poll);
+    // Workers may still know this version as content that has since moved to other bytes.
+    std::string version = copy;
+    Shared snapshot;
+    while ((snapshot = find(by_version_, version)) && snapshot->content() != content)
+      version += '+';
+    if (!snapshot) snapshot = std::make_shared<const UpstreamSnapshot>(content, copy, version);
     const std::lock_guard lock(mutex_);
-    by_version_[snapshot->version()] = snapshot;
-    if (request.version().empty()) latest_[name] = snapshot;
+    by_version_[version] = snapshot;
+    if (is_latest) latest_[name] = snapshot;
     by_version_.prune();
     latest_.prune();
     return snapshot;

@@ -31,7 +31,9 @@ add_library(tensord_store STATIC
   file_source.cc
   fill.cc
   mapped_file.cc
+  os/digest.cc
   os/fault_guard.cc
+  os/file_system.cc
   os/holds.cc
   os/machine.cc
   os/mapping.cc

@@ -162,7 +162,7 @@ class Builder {
   static void finish_piece(Job& job) {
     if (--job.unfinished > 0) return;
     job.order->snapshot->release(job.parts);
-    job.order->snapshot->check(job.parts);
+    job.order->snapshot->check(job.parts, Ask::server);
     job.writer->publish(job.segment);
   }
 

@@ -72,10 +72,10 @@ std::vector<std::shared_ptr<Segment>> Cache::place(const std::shared_ptr<const S
   Residents evicted;  // Their memory is freed after the lock is released.
   std::unique_lock lock(mutex_);
   std::shared_ptr<Shelf> shelf;
-  if (const auto known = shelves_.find(snapshot->version()); known != shelves_.end()) {
+  if (const auto known = shelves_.find(snapshot->content_key()); known != shelves_.end()) {
     shelf = known->second.lock();
   }
-  if (!shelf) shelf = std::make_shared<Shelf>(Shelf{snapshot->version()});
+  if (!shelf) shelf = std::make_shared<Shelf>(Shelf{snapshot->content_key()});
 
   std::vector<Plan> missing;
   for (std::size_t i = 0; i < plans.size(); ++i) {
@@ -255,7 +255,7 @@ std::vector<Placement> Cache::acquire(const std::shared_ptr<const Snapshot>& sna
 
 std::optional<Placement> Cache::peek(const Snapshot& snapshot, const Plan& plan) {
   const std::lock_guard lock(mutex_);
-  const auto shelf = shelves_.find(snapshot.version());
+  const auto shelf = shelves_.find(snapshot.content_key());
   if (shelf == shelves_.end()) return std::nullopt;
   auto found = find(*shelf->second.lock(), plan, false);
   if (!found || found->segment->state() != Segment::State::ready) return std::nullopt;
@@ -265,7 +265,7 @@ std::optional<Placement> Cache::peek(const Snapshot& snapshot, const Plan& plan)
 
 std::vector<Cache::Neighbour> Cache::neighbours(const Snapshot& snapshot, const Plan& plan) const {
   const std::lock_guard lock(mutex_);
-  const std::shared_ptr<Shelf> shelf = shelves_.at(snapshot.version()).lock();
+  const std::shared_ptr<Shelf> shelf = shelves_.at(snapshot.content_key()).lock();
   std::vector<Neighbour> found;
   for (const ResultKey& key : shelf->slots.at(ResultKey::of(plan)).resident->keys) {
     if (key.selection.empty() && key.number != plan.number) {

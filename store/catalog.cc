@@ -59,7 +59,9 @@ Opened Catalog::ask_sources(const std::string& name, const std::string& version,
 
 Opened Catalog::open(const std::string& given, const std::string& version, const Lookup& lookup) {
   const std::string name = resolve(given);
-  if (auto snapshot = find(name, version)) return {name, std::move(snapshot)};
+  if (auto snapshot = lookup.variant.empty() ? find(name, version) : nullptr) {
+    return {name, std::move(snapshot)};
+  }
   Opened opened;
   try {
     opened = ask_sources(name, version, lookup);
@@ -70,8 +72,13 @@ Opened Catalog::open(const std::string& given, const std::string& version, const
   }
   const std::string& found = opened.snapshot->version();
   remember(opened, version.empty());
-  if (version.empty() || version == found || version == portable_part(found)) return opened;
+  if (version.empty() || version == found) return opened;
   if (auto snapshot = find(opened.name, version)) return {opened.name, std::move(snapshot)};
+  if (version == layout_part(found)) {
+    fail(ErrorCode::invalid_argument,
+         "{} is half of a version, which cannot tell two sets of weights apart. Pass all of it.",
+         quote(version));
+  }
   refuse_gone(given, version, "It is now " + found + ".");
 }
 
@@ -149,7 +156,7 @@ std::vector<std::string> Catalog::unload(const std::string& given, const Lookup&
   for (auto it = records_.begin(); it != records_.end();) {
     const auto record = it++;
     if (!record->second.names.contains(name)) continue;
-    versions.push_back(record->first);
+    versions.push_back(record->second.snapshot->content_key());
     record->second.loaded = false;
     if (record->second.is_idle()) closed.push_back(take(record));
   }
@@ -208,8 +215,12 @@ void Catalog::sweep() {
         closed = take(record);
       }
     }
+    const auto shares_results = [&](const auto& other) {
+      return other.second.snapshot->content_key() == closed->snapshot->content_key();
+    };
+    const bool is_gone = closed && std::ranges::none_of(records_, shares_results);
     lock.unlock();
-    if (closed) on_gone_(version);
+    if (is_gone) on_gone_(closed->snapshot->content_key());
   }
 }
 

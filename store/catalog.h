@@ -21,7 +21,7 @@ namespace tensord {
 /// while a source or a file system is asked anything.
 class Catalog {
  public:
-  /// Hears of each version that can never be opened again.
+  /// Hears the content key of each version that can never be opened again.
   using OnGone = std::function<void(const std::string& version)>;
 
   struct Listing {
@@ -33,7 +33,7 @@ class Catalog {
   /// A name is looked for in `sources` in order. Idle snapshots may keep `max_files` files open.
   Catalog(std::vector<std::unique_ptr<Source>> sources, std::size_t max_files, OnGone on_gone);
 
-  /// An empty `version` means the current one. Otherwise it is a version or its portable part.
+  /// An empty `version` means the current one.
   Opened open(const std::string& name, const std::string& version, const Lookup& lookup);
 
   /// A descriptor that keeps the version open while it, or a mapping of it, exists.
@@ -42,7 +42,7 @@ class Catalog {
   /// Keeps `opened` open while it is current, and makes `alias`, unless empty, a name for it.
   void load(const Opened& opened, const std::string& alias);
 
-  /// Undoes load, and closes the checkpoint if no client has it open. Returns its versions.
+  /// Undoes load, and closes the checkpoint if no client has it open. Returns its content keys.
   std::vector<std::string> unload(const std::string& name, const Lookup& lookup);
 
   std::size_t size() const;

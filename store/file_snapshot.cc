@@ -1,12 +1,12 @@
 #include "store/file_snapshot.h"
 
 #include <sys/mman.h>
-#include <xxhash.h>
 
 #include <algorithm>
 
 #include "store/fill.h"
 #include "store/format/format.h"
+#include "store/os/digest.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
 
@@ -37,34 +37,22 @@ class Collector final : public Siblings {
   std::vector<Bytes> opened_;
 };
 
-class Digest {
- public:
-  void add(const void* data, std::size_t size) {
-    value_ = XXH3_64bits_withSeed(data, size, value_);
-  }
-  void add(std::initializer_list<std::uint64_t> numbers) {
-    add(numbers.begin(), numbers.size() * sizeof(std::uint64_t));
-  }
-  std::uint64_t value() const { return value_; }
-
- private:
-  std::uint64_t value_ = 0;
-};
-
 std::string version_of(const Index& index, const std::vector<Member>& members) {
-  Digest content;
+  Digest layout;
   Digest copy;
   for (const Member& member : members) {
     const FileStamp& stamp = member.file->stamp();
-    content.add({stamp.size, static_cast<std::uint64_t>(stamp.modified_ns)});
+    layout.add({stamp.size, static_cast<std::uint64_t>(stamp.modified_ns)});
     copy.add({stamp.inode, static_cast<std::uint64_t>(stamp.changed_ns)});
+    copy.add(member.file->file_system());
   }
   for (const Entry& entry : index.contents().entries) {
-    content.add(entry.name.data(), entry.name.size());
-    content.add(entry.shape.data(), entry.shape.size() * sizeof(std::int64_t));
-    content.add({static_cast<std::uint64_t>(entry.dtype), entry.file, entry.offset});
+    layout.add({entry.name.size(), entry.shape.size(), static_cast<std::uint64_t>(entry.dtype),
+                entry.file, entry.offset});
+    layout.add(entry.name);
+    layout.add(std::as_bytes(std::span(entry.shape)));
   }
-  return fmt::format("{:016x}-{:016x}", content.value(), copy.value());
+  return fmt::format("{:.16}-{:.16}", layout.text(), copy.text());
 }
 
 /// Calls visit(file, extent) for the extents of `parts`, joining those that are close together.
@@ -125,7 +113,7 @@ Index FileSnapshot::read_members(const Member& main, const OpenMember& open_sibl
 void FileSnapshot::read_files(const std::function<void()>& read) const {
   const auto finish = [&] {
     for (const auto& file : files_) file->mapping().advise(0, file->bytes().size(), MADV_DONTNEED);
-    for (const auto& file : files_) file->check();
+    for (const auto& file : files_) file->check(Ask::server);
   };
   try {
     read();
@@ -148,7 +136,7 @@ bool FileSnapshot::is_made_of(const Member& main, const OpenMember& open_sibling
 Snapshot::State FileSnapshot::state() const {
   using enum MappedFile::Health;
   auto worst = intact;
-  for (const auto& file : files_) worst = std::max(worst, file->health());
+  for (const auto& file : files_) worst = std::max(worst, file->health(Ask::cache));
   return worst == intact ? State::current : worst == deleted ? State::outdated : State::broken;
 }
 
@@ -177,7 +165,7 @@ void FileSnapshot::read(Parts parts, std::byte* out, const Poll& /*poll*/) const
       fill(part, files_[part.plan->entry->file]->bytes(), out + (part.offset - parts[0].offset));
     }
   } catch (const Error&) {
-    check(parts);  // An unpacker that fails on a changed file has found no damage.
+    check(parts, Ask::server);  // An unpacker that fails on a changed file has found no damage.
     throw;
   }
 }
@@ -191,11 +179,11 @@ void FileSnapshot::release(Parts parts) const {
                   [&](std::uint32_t file, Extent extent) { pagers_[file].unmap(extent); });
 }
 
-void FileSnapshot::check(Parts parts) const {
+void FileSnapshot::check(Parts parts, Ask ask) const {
   std::vector<bool> checked(files_.size());
   for (const Part& part : parts) {
     const std::uint32_t file = part.plan->entry->file;
-    if (!checked[file]) files_[file]->check();
+    if (!checked[file]) files_[file]->check(ask);
     checked[file] = true;
   }
 }

@@ -39,7 +39,7 @@ class FileSnapshot final : public Snapshot {
   void read_around(Parts parts, const Poll& poll) const override;
   void read(Parts parts, std::byte* out, const Poll& poll) const override;
   void release(Parts parts) const override;
-  void check(Parts parts) const override;
+  void check(Parts parts, Ask ask) const override;
   void verify(const Poll& poll) const override;
 
  private:

@@ -1,16 +1,17 @@
 #include "store/mapped_file.h"
 
 #include <fcntl.h>
-#include <linux/magic.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
 #include <sys/uio.h>
-#include <sys/vfs.h>
 
 #include <atomic>
 #include <chrono>
 #include <csignal>
 #include <thread>
 
+#include "store/os/file_system.h"
 #include "store/os/unique_id.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
@@ -20,26 +21,29 @@ namespace {
 
 using namespace std::chrono_literals;
 
-std::int64_t nanoseconds(const timespec& time) {
+template <typename Time>
+std::int64_t nanoseconds(const Time& time) {
   return static_cast<std::int64_t>(static_cast<std::uint64_t>(time.tv_sec) * 1'000'000'000 +
                                    time.tv_nsec);
 }
 
-/// NFS and SMB refuse a lease whenever their server has not granted one, writer or no writer.
-bool is_local(const Fd& file) {
-  struct statfs system {};
-  fstatfs(file.get(), &system);
-  const auto type = static_cast<std::uint32_t>(system.f_type);
-  return type != NFS_SUPER_MAGIC && type != CIFS_SUPER_MAGIC && type != SMB2_SUPER_MAGIC;
+FileStamp stamp_of(const Fd& file, Ask ask) {
+  const std::optional<FileStamp> stamp = FileStamp::of(file, ask);
+  if (!stamp) fail_system("cannot read the file's status");
+  return *stamp;
 }
 
 /// A lease shows a writer that fstat does not. It can be had only by the file's owner or with
 /// CAP_LEASE, so "no" proves nothing.
 bool has_writer(const Fd& file) {
   // A writer that comes during the lease sends us a signal. This one is ignored by default.
-  fcntl(file.get(), F_SETSIG, SIGURG);
-  if (fcntl(file.get(), F_SETLEASE, F_RDLCK) != 0) return errno == EAGAIN && is_local(file);
-  fcntl(file.get(), F_SETLEASE, F_UNLCK);
+  if (fcntl(file.get(), F_SETSIG, SIGURG) != 0) return false;
+  // NFS and SMB refuse a lease whenever their server has not granted one, writer or no writer.
+  if (fcntl(file.get(), F_SETLEASE, F_RDLCK) != 0) return errno == EAGAIN && !is_on_network(file);
+  // A lease that stayed would block writers. EAGAIN means that one has already broken it.
+  if (fcntl(file.get(), F_SETLEASE, F_UNLCK) != 0 && errno != EAGAIN) {
+    fail_system("cannot end the lease on the file");
+  }
   return false;
 }
 
@@ -49,7 +53,7 @@ bool is_own(const Fd& file) { return fcntl(file.get(), F_SETFL, O_NOATIME) == 0;
 /// The file's stamp, taken at a moment after which any write must alter it.
 FileStamp settled_stamp(const Fd& file, const std::string& path) {
   for (int tries = 0; tries < 20; ++tries) {
-    const FileStamp stamp = FileStamp::of(file);
+    const FileStamp stamp = stamp_of(file, Ask::server);
     // File times may advance only with the kernel's tick, so a write in this tick would not show.
     timespec tick{};
     clock_gettime(CLOCK_REALTIME_COARSE, &tick);
@@ -63,25 +67,25 @@ FileStamp settled_stamp(const Fd& file, const std::string& path) {
 
 }  // namespace
 
-FileStamp FileStamp::of(const struct stat& status) {
-  return {status.st_dev,
-          status.st_ino,
-          static_cast<std::uint64_t>(status.st_size),
-          status.st_nlink,
-          nanoseconds(status.st_mtim),
-          nanoseconds(status.st_ctim)};
-}
-
-FileStamp FileStamp::of(const Fd& file) {
-  struct stat status {};
-  if (fstat(file.get(), &status) != 0) fail_system("cannot read the file's status");
-  return of(status);
+std::optional<FileStamp> FileStamp::of(const Fd& file, Ask ask) {
+  struct statx status {};
+  if (statx(file.get(), "", AT_EMPTY_PATH | (ask == Ask::server ? AT_STATX_FORCE_SYNC : 0),
+            STATX_BASIC_STATS, &status) != 0) {
+    return std::nullopt;
+  }
+  return FileStamp{makedev(status.stx_dev_major, status.stx_dev_minor),
+                   status.stx_ino,
+                   status.stx_size,
+                   status.stx_nlink,
+                   nanoseconds(status.stx_mtime),
+                   nanoseconds(status.stx_ctime)};
 }
 
 MappedFile::MappedFile(const Fd& handle, std::string path)
     : path_(std::move(path)),
       file_(handle.reopen()),
       stamp_(settled_stamp(file_, path_)),
+      file_system_(file_system_identity(file_)),
       mapping_(file_.get(), 0, stamp_.size, Mapping::Access::read),
       guard_(mapping_.bytes()),
       id_(unique_id()),
@@ -90,8 +94,8 @@ MappedFile::MappedFile(const Fd& handle, std::string path)
 
 bool MappedFile::is_in_core(std::uint64_t offset) const {
   unsigned char flags = 0;
-  mincore(&mapping_.bytes()[round_down(offset, page_size())], 1, &flags);
-  return (flags & 1) != 0;
+  return mincore(&mapping_.bytes()[round_down(offset, page_size())], 1, &flags) == 0 &&
+         (flags & 1) != 0;
 }
 
 // mincore's "yes" means nothing for another user's file, so a read that may not wait confirms it.
@@ -114,13 +118,13 @@ std::uint64_t MappedFile::resident_bytes() const {
   return resident;
 }
 
-MappedFile::Health MappedFile::health() const {
+MappedFile::Health MappedFile::health(Ask ask) const {
   std::unique_lock lock(mutex_);
   const FileStamp before = latest_;
   lock.unlock();
-  struct stat status {};
-  if (fstat(file_.get(), &status) != 0) return Health::unreadable;
-  const FileStamp now = FileStamp::of(status);
+  const std::optional<FileStamp> answer = FileStamp::of(file_, ask);
+  if (!answer) return Health::unreadable;
+  const FileStamp& now = *answer;
   lock.lock();
   // Linking and unlinking, which a rename over the file does, move ctime and touch no data.
   const bool relinked = now.links != before.links;
@@ -132,8 +136,8 @@ MappedFile::Health MappedFile::health() const {
   return now.links == 0 ? Health::deleted : Health::intact;
 }
 
-void MappedFile::check() const {
-  const Health state = health();
+void MappedFile::check(Ask ask) const {
+  const Health state = health(ask);
   if (state == Health::changed) {
     fail(ErrorCode::changed, "{} changed, reopen the checkpoint", quote(path_));
   }
@@ -143,7 +147,7 @@ void MappedFile::check() const {
 }
 
 std::shared_ptr<const MappedFile> FileTable::map(const Fd& handle, const std::string& path) {
-  const FileStamp stamp = FileStamp::of(handle);
+  const FileStamp stamp = stamp_of(handle, Ask::cache);
   const std::pair key(stamp.device, stamp.inode);
   std::shared_ptr<const MappedFile> fresh;
   std::shared_ptr<const MappedFile> outdated;
@@ -156,7 +160,7 @@ std::shared_ptr<const MappedFile> FileTable::map(const Fd& handle, const std::st
       return fresh;
     }
     lock.unlock();
-    if (known && known->health() <= MappedFile::Health::deleted) return known;
+    if (known && known->health(Ask::server) <= MappedFile::Health::deleted) return known;
     outdated = std::move(known);
     fresh = std::make_shared<const MappedFile>(handle, path);
   }

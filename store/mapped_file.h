@@ -1,11 +1,10 @@
 #pragma once
 
-#include <sys/stat.h>
-
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 
 #include "store/format/index.h"
@@ -16,6 +15,9 @@
 
 namespace tensord {
 
+/// A network file system answers from its attribute cache, unless it is told to ask its server.
+enum class Ask { cache, server };
+
 /// What tells one state of a file from the next.
 struct FileStamp {
   std::uint64_t device = 0;
@@ -25,8 +27,8 @@ struct FileStamp {
   std::int64_t modified_ns = 0;
   std::int64_t changed_ns = 0;
 
-  static FileStamp of(const struct stat& status);
-  static FileStamp of(const Fd& file);
+  /// Nothing, with errno set, if the file system gives an error.
+  static std::optional<FileStamp> of(const Fd& file, Ask ask);
 };
 
 /// One version of a file, mapped read-only. Reading it never crashes, but the bytes count only if
@@ -44,6 +46,9 @@ class MappedFile {
   Bytes bytes() const { return mapping_.bytes(); }
   /// As it was at open.
   const FileStamp& stamp() const { return stamp_; }
+  /// See file_system_identity.
+  const std::string& file_system() const { return file_system_; }
+
   /// Unlike that of any other file or segment, of this daemon or another.
   std::uint64_t id() const { return id_; }
 
@@ -55,10 +60,10 @@ class MappedFile {
   std::uint64_t resident_bytes() const;
 
   /// Asks the file system. `changed` and `unreadable` are final.
-  Health health() const;
+  Health health(Ask ask) const;
 
   /// Throws unless all that has been read so far is the version that was opened.
-  void check() const;
+  void check(Ask ask) const;
 
  private:
   bool is_in_core(std::uint64_t offset) const;
@@ -66,6 +71,7 @@ class MappedFile {
   std::string path_;
   Fd file_;
   FileStamp stamp_;
+  std::string file_system_;
   Mapping mapping_;
   FaultGuard guard_;
   std::uint64_t id_;

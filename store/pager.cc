@@ -32,7 +32,7 @@ void Pager::restart_read_ahead(Extent extent) {
     return;
   }
   const std::uint64_t beyond = round_up(extent.begin + kHugePage / 2, kHugePage);
-  file_.mapping().advise(beyond, beyond + 1, MADV_POPULATE_READ);
+  file_.mapping().populate(beyond, beyond + 1);
 }
 
 void Pager::map(Extent extent, const Poll& poll) {
@@ -40,7 +40,7 @@ void Pager::map(Extent extent, const Poll& poll) {
   restart_read_ahead(extent);
   for (std::uint64_t at = extent.begin; at < extent.end; at += kStep) {
     poll();
-    file_.mapping().advise(at, std::min(at + kStep, extent.end), MADV_POPULATE_READ);
+    file_.mapping().populate(at, std::min(at + kStep, extent.end));
   }
 }
 

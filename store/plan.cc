@@ -58,13 +58,6 @@ bool is_onnx_helper(const std::string& name) {
          name.find("Unsqueeze") != std::string::npos;
 }
 
-bool passes(const Filter& filter, const std::string& name) {
-  const auto hit = [&](const std::string& glob) { return matches(glob, name); };
-  return (filter.include.empty() || std::ranges::any_of(filter.include, hit)) &&
-         std::ranges::none_of(filter.exclude, hit) &&
-         !(filter.drop_onnx_helpers && is_onnx_helper(name));
-}
-
 }  // namespace
 
 std::optional<std::uint64_t> Plan::verbatim_offset() const {
@@ -78,6 +71,13 @@ std::optional<std::uint64_t> Plan::verbatim_offset() const {
 Plan make_plan(const Index& index, const Request& request) {
   return plan_entry(index, index.number_of(request.name), request.dtype, request.slice,
                     request.shard);
+}
+
+bool passes(const Filter& filter, const std::string& name) {
+  const auto hit = [&](const std::string& glob) { return matches(glob, name); };
+  return (filter.include.empty() || std::ranges::any_of(filter.include, hit)) &&
+         std::ranges::none_of(filter.exclude, hit) &&
+         !(filter.drop_onnx_helpers && is_onnx_helper(name));
 }
 
 std::vector<Plan> make_plans(const Index& index, const Filter& filter) {

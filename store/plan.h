@@ -50,6 +50,8 @@ struct Part {
 
 Plan make_plan(const Index& index, const Request& request);
 
+bool passes(const Filter& filter, const std::string& name);
+
 /// A plan for each tensor that `filter` lets through, in the order of the index.
 std::vector<Plan> make_plans(const Index& index, const Filter& filter);
 

@@ -1,6 +1,5 @@
 #include "store/segment.h"
 
-#include <linux/mman.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -64,7 +63,7 @@ SegmentWriter::SegmentWriter(std::uint64_t size) : file_(make_memory_file("tenso
   if (size < kHugePage) return;
   mapping_ = Mapping(file_.get(), 0, size, Mapping::Access::write);
   // A child forked now would keep a writable mapping, and the segment could never be sealed.
-  mapping_.advise(0, size, MADV_DONTFORK);
+  if (!mapping_.advise(0, size, MADV_DONTFORK)) fail_system("cannot map shared memory");
 }
 
 // Page faults, not arithmetic, are the cost of filling memory. MADV_COLLAPSE gives a huge page
@@ -75,7 +74,7 @@ bool SegmentWriter::make_huge(std::uint64_t page) {
   const std::byte zero{};
   write_memory(file_, page + kHugePage / 2, {&zero, 1});
   for (int tries = 0; tries < 3; ++tries) {
-    if (mapping_.advise(page, page + kHugePage, MADV_COLLAPSE)) {
+    if (mapping_.collapse(page)) {
       huge_bytes_ += kHugePage;
       return true;
     }

@@ -1,13 +1,11 @@
 #include "store/share.h"
 
-#include "store/stream.h"
-
 namespace tensord {
 
 std::vector<Shared> share(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache,
                           const std::vector<Plan>& plans, const Watch& watch) {
   const std::vector<Part> parts = whole_parts(plans);
-  snapshot->check(parts);
+  snapshot->check(parts, Ask::cache);
   std::vector<Shared> shared(plans.size());
   std::vector<const Plan*> built;
   built.reserve(plans.size());
@@ -15,9 +13,10 @@ std::vector<Shared> share(const std::shared_ptr<const Snapshot>& snapshot, Cache
   for (std::size_t i = 0; i < plans.size(); ++i) {
     const Plan& plan = plans[i];
     if (plan.elements == 0) continue;
-    const auto offset = direct_offset(*snapshot, plan);
+    const auto offset = plan.verbatim_offset();
     const DTypeInfo& type = info(plan.dtype);
-    if (offset && (type.block_length > 1 || *offset % type.block_bytes == 0)) {
+    if (offset && snapshot->is_direct(plan.entry->file) &&
+        (type.block_length > 1 || *offset % type.block_bytes == 0)) {
       shared[i].file = snapshot->files()[plan.entry->file].get();
       shared[i].placement.offset = *offset;
       direct.push_back(parts[i]);
@@ -27,6 +26,7 @@ std::vector<Shared> share(const std::shared_ptr<const Snapshot>& snapshot, Cache
   }
   if (plans.size() == 1 && !plans[0].cut) snapshot->read_around(direct, watch.poll);
   snapshot->read_in(direct, watch.poll);
+  snapshot->check(direct, Ask::cache);
   std::vector<Placement> placements = cache.acquire(snapshot, built, watch);
   for (std::size_t i = 0; i < built.size(); ++i) {
     shared[built[i] - plans.data()].placement = std::move(placements[i]);

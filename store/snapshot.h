@@ -40,9 +40,16 @@ class Snapshot {
 
   virtual const Index& index() const = 0;
 
-  /// "CONTENT-COPY". The first half covers the files' sizes and mtimes and the index, and is the
-  /// same for replicas. The second covers their inodes and ctimes.
+  /// "LAYOUT-COPY". The first half covers the files' sizes and mtimes and the index, which copies
+  /// share but so can other weights. The second covers their file systems, inodes and ctimes.
   virtual const std::string& version() const = 0;
+
+  /// What the cache files results under. Snapshots with one key have the same bytes.
+  virtual const std::string& content_key() const { return version(); }
+
+  /// Promises a caller who named this version that only its very files will be read. Throws if it
+  /// is too late for that.
+  virtual void keep_to_version() const {}
 
   /// The files on this host, by number.
   virtual std::span<const std::shared_ptr<const MappedFile>> files() const { return {}; }
@@ -69,14 +76,14 @@ class Snapshot {
   virtual void release(Parts /*parts*/) const {}
 
   /// Throws if the source of `parts` is no longer this version.
-  virtual void check(Parts parts) const = 0;
+  virtual void check(Parts parts, Ask ask) const = 0;
 
   /// Throws if the data fails a checksum of its format's.
   virtual void verify(const Poll& poll) const = 0;
 };
 
-/// The half of a version that replicas share.
-inline std::string_view portable_part(std::string_view version) {
+/// The half of a version that copies of its files share.
+inline std::string_view layout_part(std::string_view version) {
   return version.substr(0, version.find('-'));
 }
 

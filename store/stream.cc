@@ -9,12 +9,10 @@ namespace {
 /// How much of the source may stay in this process's page tables.
 constexpr std::uint64_t kReleaseBytes = 16 << 20;
 
-/// All the bytes of `plan`, if they are in memory that never changes.
-Chunk ready_made(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache, const Plan& plan) {
-  if (const auto offset = direct_offset(*snapshot, plan)) {
-    return {snapshot->files()[plan.entry->file]->bytes().subspan(*offset, plan.bytes()), snapshot};
-  }
-  auto placement = cache.peek(*snapshot, plan);
+/// All the bytes of `plan`, if the cache has them. A file's own mapping would not do, even under
+/// --direct: the file could be cut short while the chunk waits to be sent.
+Chunk ready_made(const Snapshot& snapshot, Cache& cache, const Plan& plan) {
+  auto placement = cache.peek(snapshot, plan);
   if (!placement) return {};
   Mapping mapping(placement->segment->file().get(), placement->offset, plan.bytes(),
                   Mapping::Access::read);
@@ -24,10 +22,6 @@ Chunk ready_made(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache, 
 }
 
 }  // namespace
-
-std::optional<std::uint64_t> direct_offset(const Snapshot& snapshot, const Plan& plan) {
-  return snapshot.is_direct(plan.entry->file) ? plan.verbatim_offset() : std::nullopt;
-}
 
 void stream(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache, std::vector<Part> parts,
             const Poll& poll, const std::function<void(Chunk)>& emit) {
@@ -48,7 +42,7 @@ void stream(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache, std::
     const std::uint64_t size = end_offset(piece) - piece[0].offset;
     const bool is_one_large = piece.size() == 1 && plan.bytes() >= kChunkBytes;
     if (is_one_large && std::exchange(examined, &plan) != &plan) {
-      whole = ready_made(snapshot, cache, plan);
+      whole = ready_made(*snapshot, cache, plan);
     }
     Chunk chunk;
     if (is_one_large && whole.owner) {
@@ -60,7 +54,9 @@ void stream(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache, std::
       snapshot->read(piece, buffer.get(), poll);
       chunk = {{buffer.get(), size}, std::move(buffer)};
     }
-    snapshot->check(piece);
+    // The last chunk tells the caller that all were right, so it waits for the server's word.
+    const bool is_last = end_offset(piece) == offset;
+    is_last ? snapshot->check(parts, Ask::server) : snapshot->check(piece, Ask::cache);
     emit(std::move(chunk));
     unreleased.insert(unreleased.end(), piece.begin(), piece.end());
     if (end_offset(unreleased) - unreleased[0].offset >= kReleaseBytes) {

@@ -16,11 +16,8 @@ struct Chunk {
 /// The most bytes in a chunk, give or take a block.
 inline constexpr std::uint64_t kChunkBytes = 1 << 20;
 
-/// Where the result lies in a file that workers may map, if it does.
-std::optional<std::uint64_t> direct_offset(const Snapshot& snapshot, const Plan& plan);
-
 /// Emits the bytes of `parts`, one part after another, in chunks of whole blocks. It adds nothing
-/// to the cache, but points into it, or into a direct file, where the bytes are already there.
+/// to the cache, but points into it where the bytes are already there.
 void stream(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache, std::vector<Part> parts,
             const Poll& poll, const std::function<void(Chunk)>& emit);
 

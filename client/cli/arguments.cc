@@ -87,6 +87,9 @@ class Parser {
   }
 
   CLI::Option& add_checkpoint(CLI::App& command) {
+    command
+        .add_option("--variant", arguments_.variant, "Which of a folder's weights, such as fp16")
+        ->option_text("NAME");
     return *command
                 .add_option("CKPT", arguments_.checkpoint,
                             "A file, shard index or model folder under a root, or an alias")

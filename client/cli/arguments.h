@@ -17,6 +17,7 @@ struct Arguments {
   bool json = false;
 
   std::string checkpoint;
+  std::string variant;
   std::string version;
   /// A tensor's name, a glob or an alias.
   std::string name;

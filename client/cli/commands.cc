@@ -9,7 +9,7 @@ namespace tensord::cli {
 
 Checkpoint Context::open() const {
   return with_checkpoint([&](const std::string& name) {
-    return client.open(name, {arguments.version, call});
+    return client.open(name, {arguments.version, call, arguments.variant});
   });
 }
 

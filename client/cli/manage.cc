@@ -8,7 +8,13 @@
 namespace tensord::cli {
 namespace {
 
-void report_freed(const Context& context, std::uint64_t bytes) {
+void free_with(const Context& context, decltype(&Client::evict) action) {
+  const auto free = [&](const std::string& name) {
+    return (context.client.*action)(name, context.call);
+  };
+  // An open checkpoint would hold what is to be freed, so it is closed first.
+  const std::string variant = context.arguments.variant.empty() ? "" : context.open().path();
+  const std::uint64_t bytes = variant.empty() ? context.with_checkpoint(free) : free(variant);
   context.report({{"freed_bytes", bytes}}, "freed " + human_bytes(bytes));
 }
 
@@ -27,17 +33,9 @@ void load(const Context& context) {
                              checkpoint.version()));
 }
 
-void unload(const Context& context) {
-  report_freed(context, context.with_checkpoint([&](const std::string& name) {
-    return context.client.unload(name, context.call);
-  }));
-}
+void unload(const Context& context) { free_with(context, &Client::unload); }
 
-void evict(const Context& context) {
-  report_freed(context, context.with_checkpoint([&](const std::string& name) {
-    return context.client.evict(name, context.call);
-  }));
-}
+void evict(const Context& context) { free_with(context, &Client::evict); }
 
 void warm(const Context& context) {
   const auto start = std::chrono::steady_clock::now();

@@ -4,7 +4,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "store/mapped_file.h"
 #include "store/os/unique_id.h"
 #include "store/tensor/fail.h"
 #include "store/tensor/text.h"
@@ -23,10 +22,10 @@ void refuse_to_replace(const fs::path& path, const Checkpoint& source) {
     fail(ErrorCode::invalid_argument, "{} exists and is not a file", quote(path.native()));
   }
   // The daemon may see the file under another path, so the path alone does not tell.
-  const FileStamp stamp = FileStamp::of(status);
+  const std::int64_t modified_ns = status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec;
   for (const SourceFile& file : source.files()) {
-    if (file.inode == stamp.inode && file.size == stamp.size &&
-        file.modified_ns == stamp.modified_ns) {
+    if (file.inode == status.st_ino && std::cmp_equal(file.size, status.st_size) &&
+        file.modified_ns == modified_ns) {
       fail(ErrorCode::invalid_argument, "{} is the source itself. Choose another output.",
            quote(path.native()));
     }

@@ -30,7 +30,7 @@ std::uint64_t stream(const Context& context, const Checkpoint& checkpoint, const
     sink.data(tensor, bytes);
     bar.update(done += bytes.size(), total);
   };
-  checkpoint.stream(context.arguments.filter, {start, data}, context.call);
+  checkpoint.stream(context.arguments.filter, {start, data, sink.on_skipped}, context.call);
   return total;
 }
 
@@ -78,19 +78,23 @@ std::string safetensors_header(const std::vector<TensorInfo>& tensors,
 
 class Sha256 {
  public:
-  Sha256() { EVP_DigestInit_ex(context_.get(), EVP_sha256(), nullptr); }
+  Sha256() { check(EVP_DigestInit_ex(context_.get(), EVP_sha256(), nullptr)); }
 
-  void add(Bytes bytes) { EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size()); }
+  void add(Bytes bytes) { check(EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size())); }
 
   /// The digest in hexadecimal. What is added next goes into a new one.
   std::string finish() {
     std::array<unsigned char, 32> digest{};
-    EVP_DigestFinal_ex(context_.get(), digest.data(), nullptr);
-    EVP_DigestInit_ex(context_.get(), nullptr, nullptr);
+    check(EVP_DigestFinal_ex(context_.get(), digest.data(), nullptr));
+    check(EVP_DigestInit_ex(context_.get(), nullptr, nullptr));
     return fmt::format("{:02x}", fmt::join(digest, ""));
   }
 
  private:
+  static void check(int result) {
+    if (result != 1) fail(ErrorCode::internal, "OpenSSL cannot compute SHA-256");
+  }
+
   std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> context_{EVP_MD_CTX_new(), EVP_MD_CTX_free};
 };
 
@@ -99,7 +103,7 @@ class Sha256 {
 void export_checkpoint(const Context& context) {
   const Checkpoint checkpoint = context.open();
   const auto& metadata = checkpoint.metadata(context.call);
-  const auto& skipped = checkpoint.skipped(context.call);
+  std::vector<Skipped> skipped;
   OutputFile file(context.arguments.output, checkpoint);
   std::size_t count = 0;
   std::vector<std::uint64_t> next;  // Where each tensor's next piece goes in the file.
@@ -117,7 +121,8 @@ void export_checkpoint(const Context& context) {
     file.seek(std::exchange(next[tensor], next[tensor] + data.size()));
     file.write(data);
   };
-  const std::uint64_t bytes = stream(context, checkpoint, "exporting", {start, write});
+  const auto note = [&](const std::vector<Skipped>& entries) { skipped = entries; };
+  const std::uint64_t bytes = stream(context, checkpoint, "exporting", {start, write, note});
   file.commit();
   warn_of_skipped(skipped);
   context.report({{"output", context.arguments.output},
@@ -147,7 +152,8 @@ void verify(const Context& context) {
                                       [&](std::size_t tensor, Bytes data) {
                                         finish_until(tensor);
                                         sha256.add(data);
-                                      }});
+                                      },
+                                      warn_of_skipped});
   finish_until(tensors.size());
 
   Json listed = Json::array();
@@ -156,12 +162,13 @@ void verify(const Context& context) {
     listed.emplace_back(to_json(tensors[i]))["sha256"] = digests[i];
     text += fmt::format("{}  {}\n", digests[i], printable(tensors[i].name));
   }
-  warn_of_skipped(checkpoint.skipped());
+  const std::size_t skipped = checkpoint.skipped(context.call).size();
   context.report(
       {{"version", checkpoint.version()},
        {"tensors", listed},
        {"skipped", to_json(checkpoint.skipped())}},
-      text + fmt::format("ok: {} tensors, {}", with_commas(tensors.size()), human_bytes(bytes)));
+      text + fmt::format("ok: {} tensors, {}{}", with_commas(tensors.size()), human_bytes(bytes),
+                         skipped == 0 ? "" : fmt::format("; {} skipped and not read", skipped)));
 }
 
 }  // namespace tensord::cli

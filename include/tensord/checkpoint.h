@@ -23,11 +23,9 @@ struct TensorInfo {
   std::uint64_t bytes() const { return byte_size(dtype, shape); }
 };
 
-/// An entry that is no dense numeric tensor, or that cannot be read.
-struct Skipped {
-  std::string name;
-  std::string reason;
-};
+/// A sentence that names the first few of the entries that a batch left out.
+TENSORD_API std::string describe_skipped(const std::string& checkpoint,
+                                         const std::vector<Skipped>& skipped);
 
 /// A file of a checkpoint, as the daemon sees it.
 struct SourceFile {
@@ -43,6 +41,8 @@ struct StreamSink {
   std::function<void(const std::vector<TensorInfo>& tensors)> start;
   /// Runs for each piece of each tensor, in order. An empty tensor has no piece.
   std::function<void(std::size_t tensor, std::span<const std::byte> bytes)> data;
+  /// As in BatchOptions.
+  SkippedCallback on_skipped{};
 };
 
 /// One version of a checkpoint. It goes on serving that version if the files are replaced or

@@ -37,6 +37,8 @@ struct OpenOptions {
   /// What Checkpoint::version() gave, to this or another worker. By default, the current one.
   std::string version{};
   CallOptions call{};
+  /// Which of a folder's weights: "fp16" for model.fp16.safetensors, as in transformers.
+  std::string variant{};
 };
 
 struct GetOptions {
@@ -53,10 +55,21 @@ struct GetOptions {
   CallOptions call{};
 };
 
-/// As in GetOptions.
+/// An entry that is no dense numeric tensor, or that cannot be read.
+struct Skipped {
+  std::string name;
+  std::string reason;
+};
+
+using SkippedCallback = std::function<void(const std::vector<Skipped>& skipped)>;
+
 struct BatchOptions {
+  /// As in GetOptions.
   bool read_only = false;
   CallOptions call{};
+  /// Hears of the entries that match the filter but cannot be served, if there are any. Without it,
+  /// a line on standard error names them.
+  SkippedCallback on_skipped{};
 };
 
 using ProgressCallback = std::function<void(std::uint64_t done_bytes, std::uint64_t total_bytes)>;

@@ -8,6 +8,7 @@
 #include <atomic>
 #include <csignal>
 #include <cstdint>
+#include <mutex>
 
 #include "store/tensor/fail.h"
 
@@ -47,17 +48,18 @@ void on_bus_error(int number, siginfo_t* fault, void* context) {
   raise(SIGBUS);
 }
 
-int install_handler() {
+void install_handler() {
   struct sigaction action {};
   action.sa_sigaction = on_bus_error;
   action.sa_flags = SA_SIGINFO;
-  return sigaction(SIGBUS, &action, &previous_action);
+  if (sigaction(SIGBUS, &action, &previous_action) != 0) fail_system("cannot handle SIGBUS");
 }
 
 }  // namespace
 
 FaultGuard::FaultGuard(std::span<const std::byte> mapping) {
-  [[maybe_unused]] static const int installed = install_handler();
+  static std::once_flag installed;
+  std::call_once(installed, install_handler);
   while (slots[slot_].taken || slots[slot_].taken.exchange(true)) {
     if (++slot_ == slots.size()) {
       fail(ErrorCode::limit, "{} files are mapped, the limit", slots.size());

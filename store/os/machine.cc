@@ -9,6 +9,7 @@
 #include <sstream>
 
 #include "store/os/fd.h"
+#include "store/tensor/fail.h"
 #include "store/tensor/text.h"
 
 namespace tensord {
@@ -91,8 +92,15 @@ unsigned usable_cores() {
 
 std::uint64_t descriptor_limit() {
   rlimit limit{};
-  getrlimit(RLIMIT_NOFILE, &limit);
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) fail_system("cannot read the limit on descriptors");
   return limit.rlim_cur;
+}
+
+bool raise_descriptor_limit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return false;
+  limit.rlim_cur = limit.rlim_max;
+  return setrlimit(RLIMIT_NOFILE, &limit) == 0;
 }
 
 }  // namespace tensord

@@ -42,4 +42,7 @@ unsigned usable_cores();
 /// The soft limit on open descriptors.
 std::uint64_t descriptor_limit();
 
+/// Raises it to the hard limit. Returns whether that was allowed.
+bool raise_descriptor_limit();
+
 }  // namespace tensord

@@ -15,6 +15,10 @@ namespace {
 
 namespace bip = boost::interprocess;
 
+// MADV_POPULATE_READ of Linux 5.14 and MADV_COLLAPSE of 6.1, which older headers lack.
+constexpr int kPopulateRead = 22;
+constexpr int kCollapse = 25;
+
 /// Lets mapped_region map a descriptor that Boost did not open.
 struct Mappable {
   int descriptor;
@@ -80,6 +84,20 @@ bool Mapping::advise(std::uint64_t begin, std::uint64_t end, int advice) const {
   std::byte* first = &bytes_[begin];
   const std::uint64_t lead = reinterpret_cast<std::uintptr_t>(first) % page_size();
   return madvise(first - lead, end - begin + lead, advice) == 0;
+}
+
+void Mapping::populate(std::uint64_t begin, std::uint64_t end) const {
+  if (advise(begin, end, kPopulateRead)) return;
+  // The kernel is older, or has met an error that it will report again to a plain read.
+  const volatile std::byte* data = bytes_.data();
+  end = std::min<std::uint64_t>(end, bytes_.size());
+  for (std::uint64_t at = begin; at < end; at = round_down(at + page_size(), page_size())) {
+    [[maybe_unused]] const std::byte touched = data[at];
+  }
+}
+
+bool Mapping::collapse(std::uint64_t offset) const {
+  return advise(offset, offset + kHugePage, kCollapse);
 }
 
 std::shared_ptr<std::byte> allocate_private(std::uint64_t size) {

@@ -39,6 +39,12 @@ class Mapping {
   /// madvise on the pages that touch [begin, end). Returns whether the kernel took the advice.
   bool advise(std::uint64_t begin, std::uint64_t end, int advice) const;
 
+  /// Reads in and maps the pages that touch [begin, end). A page that cannot be read raises SIGBUS.
+  void populate(std::uint64_t begin, std::uint64_t end) const;
+
+  /// Asks for the huge page that starts at `offset`. If it fails, errno says why.
+  bool collapse(std::uint64_t offset) const;
+
  private:
   struct Region;
 

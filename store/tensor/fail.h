@@ -30,4 +30,9 @@ inline bool is_absent(const Error& error) {
          error.code() == ErrorCode::permission_denied;
 }
 
+/// Whether a daemon has answered that it does not have the version that was asked for.
+inline bool is_gone(const Error& error) {
+  return error.code() == ErrorCode::changed || is_absent(error);
+}
+
 }  // namespace tensord

@@ -12,6 +12,7 @@ tensord_test(daemon
   conformance_test.cc
   disk_test.cc
   memory_test.cc
+  mount_test.cc
   neighbours_test.cc
   operation_test.cc
   process_test.cc)

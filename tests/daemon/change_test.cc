@@ -102,4 +102,30 @@ TEST_CASE("a FIFO or a device is refused without being opened") {
   CHECK(is_sample(served.open().get("t0")));
 }
 
+TEST_CASE("a direct file that is cut short ends its stream with an error, and no wrong byte") {
+  const TempDir root;
+  const Spec spec{"w", DType::bf16, {24 * kMiB}};
+  write_sample(root / "model", {spec});
+  make_certificate(root / "tls");
+  const Daemon daemon(
+      {"--direct", root.path(), "--tls-cert", root / "tls.pem", "--tls-key", root / "tls.key"},
+      {.grpc = true});
+  ConnectOptions options{daemon.local()};
+  SUBCASE("unix") {}
+  SUBCASE("TLS") {
+    if (kHasGrpc) options = {.endpoint = "grpcs://" + daemon.address(), .tls_ca = root / "tls.pem"};
+  }
+  const Checkpoint checkpoint = Client::connect(options).open("model");
+  std::string received;
+  const auto cut = [&](std::size_t /*tensor*/, std::span<const std::byte> bytes) {
+    if (received.empty()) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(100));  // The daemon runs ahead.
+      fs::resize_file(root / "model", 4096);
+    }
+    received.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  };
+  CHECK_FAILS(checkpoint.stream({}, {[](const auto&) {}, cut}), changed, "changed, reopen");
+  CHECK(sample_bytes(spec).starts_with(received));
+}
+
 }  // namespace tensord::test

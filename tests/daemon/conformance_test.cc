@@ -237,6 +237,42 @@ TEST_CASE_FIXTURE(Transport, "a folder, a shard index and a Hugging Face snapsho
   CHECK_FAILS(open(snapshot), bad_checkpoint, "a-00002-of-00002.safetensors\" is missing");
 }
 
+TEST_CASE_FIXTURE(Transport, "a batch names the entries that it matches but leaves out") {
+  write_file(served.root / "odd",
+             safetensors_bytes(R"({"w":{"dtype":"U8","shape":[1],"data_offsets":[0,1]},)"
+                               R"("new":{"dtype":"F3","shape":[1],"data_offsets":[1,2]}})",
+                               "ab"));
+  const Checkpoint checkpoint = open("odd");
+  Words heard;
+  const auto hear = [&](const std::vector<Skipped>& skipped) {
+    for (const Skipped& entry : skipped) heard.push_back(entry.name + ": " + entry.reason);
+  };
+  CHECK(checkpoint.load({.include = {"w"}}, {.on_skipped = hear}).size() == 1);
+  CHECK(heard.empty());
+  CHECK(checkpoint.load({}, {.on_skipped = hear}).size() == 1);
+  checkpoint.stream({}, {[](const auto&) {}, [](std::size_t, auto) {}, hear});
+  CHECK(heard == Words(2, "new: unknown dtype \"F3\""));
+}
+
+TEST_CASE_FIXTURE(Transport, "a variant chooses among a folder's weights") {
+  write_sample(served.root / "m/model.safetensors", {kTensors[1]}, 1);
+  write_sample(served.root / "m/model.fp16.safetensors", {kTensors[1]}, 2);
+  const Checkpoint plain = open("m");
+  const Checkpoint half = open("m", {.variant = "fp16"});
+  CHECK(are_samples(plain.load(), 1));
+  CHECK(are_samples(half.load(), 2));
+  CHECK_FAILS(open("m", {.version = plain.version(), .variant = "fp16"}), changed, "is gone");
+  CHECK_SAYS(served.daemon.ctl({"ls", "m", "--variant", "fp16"}).out, half.version());
+}
+
+TEST_CASE_FIXTURE(Transport, "a path need not be UTF-8") {
+  write_sample(served.root / "caf\xe9/m\xfc.safetensors", {kTensors[1]});
+  const Checkpoint checkpoint = open("caf\xe9");
+  CHECK(open("caf\xe9/m\xfc.safetensors").version() == checkpoint.version());
+  fs::remove_all(served.root / "caf\xe9");
+  CHECK(are_samples(checkpoint.load()));
+}
+
 // It takes 10 GB of memory, so only "./dev test --large" runs it.
 TEST_CASE_FIXTURE(Transport, "a tensor of 5 GB arrives whole" * doctest::test_suite("large") *
                                  doctest::skip()) {

@@ -1,4 +1,8 @@
 // Disks that fail, hang or seek.
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -14,6 +18,22 @@ namespace {
 namespace fs = std::filesystem;
 
 bool lacks_fuse() { return access("/dev/fuse", R_OK | W_OK) != 0; }
+
+/// Makes madvise answer EINVAL to MADV_POPULATE_READ and all later advice, as Linux 5.13 does.
+void refuse_newer_advice() {
+  std::array<sock_filter, 6> rules{{
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_madvise, 0, 3),
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, args[2])),
+      BPF_JUMP(BPF_JMP | BPF_JGE | BPF_K, 22, 0, 1),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EINVAL),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+  }};
+  const sock_fprog filter{rules.size(), rules.data()};
+  require(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
+              prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) == 0,
+          "the filter is installed");
+}
 
 /// A daemon with a sound root, and a second whose disk misbehaves on demand.
 struct Faulty {
@@ -171,6 +191,29 @@ TEST_CASE_FIXTURE(Faulty, "gets in any order seek little, and a few gets read li
   std::vector<std::string> names = checkpoint.names();
   std::shuffle(names.begin(), names.end(), std::mt19937(2));
   CHECK(get_each(names).seeks < 16);
+}
+
+TEST_CASE_FIXTURE(Faulty, "a change by another host fails a read, whatever attributes are cached" *
+                              doctest::skip(lacks_fuse())) {
+  const Checkpoint checkpoint = Client::connect(either_endpoint()).open("slow");
+  CHECK(is_sample(checkpoint.get("t0")));
+  write_sample(disk / "slow", tensors, 2);
+  CHECK_FAILS(checkpoint.get("t5"), changed, "changed, reopen");
+  CHECK(are_samples(served.open("slow").load(), 2));
+}
+
+TEST_CASE_FIXTURE(Faulty, "warming a direct file reads it, on a kernel of any age, or fails" *
+                              doctest::skip(lacks_fuse())) {
+  Daemon::Options options;
+  SUBCASE("this kernel") {}
+  SUBCASE("before Linux 5.14") { options.prepare = refuse_newer_advice; }
+  const Daemon daemon({"--direct", mount.path()}, options);
+  set("fail");
+  CHECK_FAILS(daemon.connect().open("slow").warm(), io, "I/O error");
+  clear("fail");
+  const Checkpoint checkpoint = daemon.connect().open("slow");
+  CHECK(reads_for([&] { checkpoint.warm(); }).bytes > 20 * kMiB);
+  CHECK(are_samples(checkpoint.load(kAsF32)));
 }
 
 }  // namespace tensord::test

@@ -199,4 +199,19 @@ TEST_CASE("a slow reader costs the daemon a bounded buffer" * doctest::skip(kIsS
   CHECK(memory_of(served.daemon.pid(), "VmHWM") < 100 * kMiB);
 }
 
+TEST_CASE("a repeated get from a direct file maps the tensor, not the file") {
+  const TempDir root;
+  write_sparse(root / "sparse",
+               {{"w", DType::u8, {kMiB}}, {"rest", DType::u8, {std::int64_t{1} << 40}}});
+  const Daemon daemon({"--direct", root.path()});
+  const Checkpoint checkpoint = daemon.connect().open("sparse");
+  std::vector<Tensor> kept{checkpoint.get("w")};
+  const std::uint64_t before = memory_of(getpid(), "VmSize");
+  for (int i = 0; i < 200; ++i) {
+    kept.back().mutable_bytes()[0] = std::byte{1};
+    CHECK(kept.emplace_back(checkpoint.get("w")).bytes()[0] == std::byte{0});
+  }
+  CHECK(memory_of(getpid(), "VmSize") < before + 400 * kMiB);
+}
+
 }  // namespace tensord::test

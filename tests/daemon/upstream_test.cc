@@ -75,6 +75,20 @@ void replicate(const Served& from, const Served& to) {
   fs::last_write_time(to.path, fs::last_write_time(from.path));
 }
 
+/// Restarts the origin with a new file that has the old one's mtime, as a reproducible image does.
+void redeploy(Served& origin, std::uint64_t seed, std::optional<std::uint64_t> spoilt = {}) {
+  const auto modified = fs::last_write_time(origin.path);
+  origin.daemon.stop(SIGKILL);
+  replace_sample(origin.path, origin.tensors, seed);
+  if (spoilt) {
+    std::string bytes = read_file(origin.path);
+    bytes[bytes.size() - *spoilt] ^= 1;
+    write_file(origin.path, bytes);
+  }
+  fs::last_write_time(origin.path, modified);
+  origin.daemon.start();
+}
+
 }  // namespace
 
 TEST_CASE("a node fetches only what is asked for, in the narrower dtype") {
@@ -222,7 +236,11 @@ TEST_CASE("a transfer goes on with an origin that has restarted, or with a repli
   fleet.relay.restore(next->daemon.address());
   CHECK(are_samples(loading.get()));
   CHECK(next->daemon.stat("delivered_bytes_total") > 0);
-  CHECK(fleet.open().version() == model.version());
+  // A later worker is told the version of the copy that is read now, and shares what is there.
+  const Checkpoint later = fleet.open();
+  CHECK(later.version() == next->open().version());
+  CHECK(are_samples(later.load(kAsF32)));
+  CHECK(fleet.node.stat("decoded_bytes_total") == 2 * kLargeBytes);
 
   // The version is held anew, so it outlasts its file.
   fs::remove(next->path);
@@ -247,6 +265,7 @@ TEST_CASE("a transfer never goes on with another version") {
     replace_sample(fleet.origin.path, large(), 2);
     fleet.origin.daemon.start();
   }
+  SUBCASE("redeployed, with the old mtime") { redeploy(fleet.origin, 2); }
   SUBCASE("a replica with other contents") { next = other.daemon.address(); }
   fleet.relay.restore(next);
   CHECK_FAILS(loading.get(), changed, "reopen");
@@ -268,16 +287,79 @@ TEST_CASE("an open version outlasts its file, and is let go with its last worker
   CHECK(eventually([&] { return fleet.node.stat("cached_bytes") == 0; }));
 }
 
-TEST_CASE("workers on two replicas agree by the first half of a version") {
-  const Fleet one;
+TEST_CASE("a node takes a new copy for its own only if that has the bytes that it has read") {
+  Fleet fleet(vectors(2, 4096));
+  const Checkpoint old = fleet.open();
+  SUBCASE("the same bytes") {
+    const Tensor held = old.get("t1");
+    redeploy(fleet.origin, 1);
+    CHECK(is_sample(old.get("t0")));
+    return;
+  }
+  SUBCASE("other weights, and nothing was fetched") { redeploy(fleet.origin, 2); }
+  SUBCASE("one other bit in what is cached") {
+    old.get("t1");
+    redeploy(fleet.origin, 1, 100);
+  }
+  SUBCASE("one other bit in what was streamed") {
+    old.stream({.include = {"t1"}}, {[](const auto&) {}, [](std::size_t, auto) {}});
+    redeploy(fleet.origin, 1, 100);
+  }
+  const Checkpoint fresh = fleet.open();
+  for (const char* name : {"t0", "t1"}) {
+    CHECK((bytes_of(fresh.get(name)) == bytes_of(fleet.origin.open().get(name))));
+  }
+  CHECK_FAILS(old.get("t0"), changed, "reopen");
+}
+
+TEST_CASE("ranks that agree on a version get its very files, or a refusal") {
+  Fleet one;
   const Fleet two;
   replicate(one.origin, two.origin);
-  const std::string version = one.open().version();
-  const OpenOptions portable{.version = version.substr(0, version.find('-'))};
-  CHECK(are_samples(two.node.connect().open("model", portable).load()));
-  replace_sample(one.origin.path, one.origin.tensors, 2);
-  const OpenOptions newer{.version = one.open().version()};
-  CHECK_FAILS(two.node.connect().open("model", newer), changed, "reopen");
+  const Checkpoint first = one.open();
+  const OpenOptions agreed{.version = first.version()};
+  SUBCASE("a node of another copy") {
+    CHECK_FAILS(two.node.connect().open("model", agreed), changed, "reopen");
+    const OpenOptions half{.version = agreed.version.substr(0, agreed.version.find('-'))};
+    CHECK_FAILS(two.node.connect().open("model", half), invalid_argument, "Pass all of it");
+  }
+  SUBCASE("a node that has moved to another copy") {
+    redeploy(one.origin, 1);
+    CHECK(is_sample(first.get("t0")));
+    CHECK_FAILS(one.node.connect().open("model", agreed), changed, "reopen");
+  }
+  SUBCASE("a node that is offered another copy afterwards") {
+    const Checkpoint second = one.node.connect().open("model", agreed);
+    CHECK(is_sample(second.get("t0")));
+    redeploy(one.origin, 1);
+    CHECK_FAILS(second.get("t3", {.dtype = DType::f32}), changed, "reopen");
+  }
+}
+
+TEST_CASE("a hold outlasts a dropped connection, with no call in between") {
+  Fleet fleet;
+  std::optional<Checkpoint> model;
+  SUBCASE("a node's") { model = fleet.open(); }
+  SUBCASE("a client's") {
+    model = Client::connect("grpc://" + fleet.relay.address()).open("model");
+  }
+  const auto holders = [&] { return fleet.origin.daemon.connect().files().at(0).clients; };
+  fleet.relay.cut();
+  REQUIRE(eventually([&] { return holders() == 0; }));
+  fleet.relay.restore(fleet.origin.daemon.address());
+  REQUIRE(eventually([&] { return holders() == 1; }));
+  replace_sample(fleet.origin.path, fleet.origin.tensors, 2);
+  std::this_thread::sleep_for(700ms);  // The origin sweeps meanwhile.
+  CHECK(are_samples(model->load(), 1));
+}
+
+TEST_CASE("a node passes a variant on") {
+  const Fleet fleet;
+  write_sample(fleet.origin.root / "m/model.safetensors", fleet.origin.tensors, 1);
+  write_sample(fleet.origin.root / "m/model.fp16.safetensors", fleet.origin.tensors, 2);
+  const Checkpoint plain = fleet.open("m");
+  CHECK(are_samples(fleet.node.connect().open("m", {.variant = "fp16"}).load(), 2));
+  CHECK(are_samples(fleet.open("m").load(), 1));
 }
 
 TEST_CASE("with the origin down, what is cached works, and the rest fails at one deadline") {

@@ -36,6 +36,21 @@ def test_skipped_entries_come_with_their_reason(client, root):
         checkpoint.get("words")
 
 
+def test_a_batch_warns_of_what_it_leaves_out(client, root, recwarn):
+    np.savez(root / "m.npz", w=np.ones(2), words=np.array(["a"]))
+    checkpoint = client.open(root / "m.npz")
+    assert list(checkpoint.load(include="w")) == ["w"]
+    assert not recwarn
+    for everything in (
+        checkpoint.load,
+        lambda: tensord.numpy.load_file(root / "m.npz", client=client),
+        tensord.safe_open(root / "m.npz", "numpy", client=client).keys,
+    ):
+        with pytest.warns(tensord.SkippedWarning, match='"words" .*strings') as said:
+            assert list(everything()) == ["w"]
+        assert [warning.filename for warning in said] == [__file__]
+
+
 def test_a_tied_tensor_names_its_original():
     checkpoint = tensord.connect("embedded:").open(FIXTURES / "views.pt")
     tied = next(tensor for tensor in checkpoint.tensors() if tensor.alias_of)

@@ -1,8 +1,9 @@
 // Usage: faulty_fs FOLDER MOUNTPOINT
 //
-// Shows FOLDER through FUSE. Reads past a file's first 256 KiB hang while FOLDER/hang exists, and
-// fail while FOLDER/fail does. FOLDER/hanging appears once a read hangs. While FOLDER/freeze
-// exists, even stat hangs. While FOLDER/reads exists, each read adds its offset and size to it.
+// Shows FOLDER through FUSE, and lets the kernel cache attributes as a network mount does. Reads
+// past a file's first 256 KiB hang while FOLDER/hang exists, and fail while FOLDER/fail does.
+// FOLDER/hanging appears once a read hangs. While FOLDER/freeze exists, even stat hangs. While
+// FOLDER/reads exists, each read adds its offset and size to it.
 #define FUSE_USE_VERSION 31
 #include <fcntl.h>
 #include <fuse.h>
@@ -64,7 +65,7 @@ int main(int argc, char** argv) {
   operations.read = on_read;
   operations.release = on_release;
   std::string foreground = "-f";
-  std::string options = "-oro,attr_timeout=0,entry_timeout=0,max_idle_threads=16";
+  std::string options = "-oro,attr_timeout=3600,entry_timeout=0,max_idle_threads=16";
   std::array arguments{argv[0], foreground.data(), options.data(), argv[2]};
   return fuse_main(arguments.size(), arguments.data(), &operations, nullptr);
 }

@@ -37,6 +37,12 @@ Relay::Relay(const std::string& server)
 Relay::~Relay() {
   shutdown(listener_.get(), SHUT_RDWR);
   acceptor_.join();
+  cut();
+}
+
+void Relay::cut() {
+  const std::lock_guard lock(mutex_);
+  limit_ = 0;
   for (const Connection& connection : connections_) shutdown(connection.client.get(), SHUT_RDWR);
 }
 
@@ -49,6 +55,7 @@ void Relay::accept_all() {
   while (Fd client{accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)}) {
     Fd server = is_cut() ? Fd() : attach(connect, port_);
     if (!server) continue;
+    const std::lock_guard lock(mutex_);
     Connection& added = connections_.emplace_back(Connection{std::move(client), std::move(server)});
     added.up = std::jthread([this, &added] { forward(added.client, added.server, false); });
     added.down = std::jthread([this, &added] { forward(added.server, added.client, true); });

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <list>
+#include <mutex>
 #include <string>
 #include <thread>
 
@@ -22,6 +23,9 @@ class Relay {
 
   /// Once so many more bytes have passed, drops every connection, and every new one.
   void cut_after(std::uint64_t bytes) { limit_ = bytes_ + bytes; }
+
+  /// The same, at once.
+  void cut();
   bool is_cut() const { return bytes_ >= limit_; }
   /// Ends a cut. New connections go to `server`.
   void restore(const std::string& server);
@@ -42,6 +46,7 @@ class Relay {
   std::atomic<int> port_;
   std::atomic<std::uint64_t> bytes_ = 0;
   std::atomic<std::uint64_t> limit_ = UINT64_MAX;
+  std::mutex mutex_;
   std::list<Connection> connections_;
   std::jthread acceptor_;
 };

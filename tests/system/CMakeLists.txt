@@ -2,7 +2,7 @@
 if(NOT TARGET tensord::tensord)
   cmake_minimum_required(VERSION 3.25)
   project(system_model CXX)
-  find_package(tensord 0.1 REQUIRED)
+  find_package(tensord 0.2 REQUIRED)
 endif()
 
 add_executable(system_model model.cc)

@@ -87,10 +87,10 @@ nb::tuple options_of(const Client& client) {
 }
 
 Checkpoint open(const Client& client, Timeout timeout, const nb::bytes& checkpoint,
-                const std::string& version) {
+                const std::string& version, const std::string& variant) {
   const std::string path = to_path(checkpoint);
   const Call released(timeout);
-  return client.open(path, {version, released.options()});
+  return client.open(path, {version, released.options(), variant});
 }
 
 nb::object get(const Checkpoint& checkpoint, Timeout timeout, const Framework& framework,
@@ -116,11 +116,17 @@ nb::list get_many(const Checkpoint& checkpoint, Timeout timeout, const Framework
   }));
 }
 
-nb::dict load(const Checkpoint& checkpoint, Timeout timeout, const Framework& framework,
-              const Filter& filter, bool read_only) {
-  return framework.dict(call(timeout, [&](const CallOptions& options) {
-    return checkpoint.load(filter, {read_only, options});
+/// The arrays, and a sentence about what was left out, which is empty if nothing was.
+nb::tuple load(const Checkpoint& checkpoint, Timeout timeout, const Framework& framework,
+               const Filter& filter, bool read_only) {
+  std::string left_out;
+  const auto note = [&](const std::vector<Skipped>& skipped) {
+    left_out = describe_skipped(checkpoint.path(), skipped);
+  };
+  const nb::dict arrays = framework.dict(call(timeout, [&](const CallOptions& options) {
+    return checkpoint.load(filter, {read_only, options, note});
   }));
+  return nb::make_tuple(arrays, left_out);
 }
 
 std::uint64_t warm(const Checkpoint& checkpoint, Timeout timeout, const Filter& filter,
@@ -190,6 +196,11 @@ void bind_checkpoint(nb::module_& module) {
              return tuples(
                  ask<&Checkpoint::skipped>(checkpoint, timeout),
                  [](const Skipped& entry) { return nb::make_tuple(entry.name, entry.reason); });
+           })
+      .def("describe_skipped",
+           [](const Checkpoint& checkpoint, Timeout timeout) {
+             const auto& skipped = ask<&Checkpoint::skipped>(checkpoint, timeout);
+             return skipped.empty() ? "" : describe_skipped(checkpoint.path(), skipped);
            })
       .def("get", get)
       .def("get_many", get_many)

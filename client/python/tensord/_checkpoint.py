@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _native
+from ._errors import warn_of_skipped
 from ._frameworks import Array, DTypeLike, dtype_name, framework_named
 from ._request import Globs, Index, Request, Shard, ShardRules, index_text, make_filter
 
@@ -143,6 +144,8 @@ class Checkpoint:
     ) -> dict[str, Array]:
         """Many tensors by name, in one round trip. The last three arguments are those of `get`.
 
+        A SkippedWarning names the entries that match but cannot be served.
+
         Args:
             dtype: f32, f16 or bf16, to which floating and quantised tensors are cast.
             include: Globs, of which a name must match one if there are any. `*` matches dots too.
@@ -153,9 +156,11 @@ class Checkpoint:
                 "Unsqueeze".
         """
         wanted = make_filter(dtype, include, exclude, shards, cast_integers, drop_onnx_helpers)
-        return self._native.load(
+        arrays, left_out = self._native.load(
             self.client._limit(timeout), framework_named(framework), wanted, read_only
         )
+        warn_of_skipped(left_out)
+        return arrays
 
     def warm(
         self,
@@ -179,6 +184,10 @@ class Checkpoint:
     def verify(self, *, timeout: float | None = None) -> None:
         """Raises BadCheckpointError if the data fails a checksum that its format has."""
         self._native.verify(self.client._limit(timeout))
+
+    def _warn_of_skipped(self) -> None:
+        """For a caller that is about to treat the tensors as all of the checkpoint."""
+        warn_of_skipped(self._native.describe_skipped(self.client.timeout))
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and self.contains(name)

@@ -43,7 +43,12 @@ class Client:
         return os.fsdecode(self._native.options()[0]) or None
 
     def open(
-        self, checkpoint: Path, version: str | None = None, *, timeout: float | None = None
+        self,
+        checkpoint: Path,
+        version: str | None = None,
+        *,
+        variant: str | None = None,
+        timeout: float | None = None,
     ) -> Checkpoint:
         """Reads a checkpoint's index.
 
@@ -51,9 +56,11 @@ class Client:
             checkpoint: A file, a shard index or a model folder, absolute or relative to one of the
                 daemon's roots; or an alias.
             version: A `Checkpoint.version` of this or another worker. By default, the current one.
+            variant: Which of a folder's weights: "fp16" for model.fp16.safetensors.
         """
         path = os.fsencode(checkpoint)
-        return Checkpoint(self, self._native.open(self._limit(timeout), path, version or ""))
+        native = self._native.open(self._limit(timeout), path, version or "", variant or "")
+        return Checkpoint(self, native)
 
     def checkpoints(self, *, timeout: float | None = None) -> list[str]:
         """The checkpoints under the roots, which are not opened, and the aliases."""

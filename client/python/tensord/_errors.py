@@ -1,5 +1,7 @@
 """One exception class for each of the C++ client's error codes."""
 
+import inspect
+import warnings
 from typing import ClassVar
 
 
@@ -114,3 +116,17 @@ BY_CODE = {error.code: error for error in Error.__subclasses__()}
 
 class PrivateCopyWarning(UserWarning):
     """Some of a model's weights are this process's own, and not shared."""
+
+
+class SkippedWarning(UserWarning):
+    """A batch has left out entries that cannot be served."""
+
+
+def warn_of_skipped(message: str) -> None:
+    """Unless the message is empty, warns at the line that called into this package."""
+    if not message:
+        return
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__package__") == __package__:
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, SkippedWarning, stacklevel=level)

@@ -47,6 +47,7 @@ class _Delivery:
     def load(self, checkpoint: Checkpoint) -> dict[str, Array]:
         if self.device is None:
             return checkpoint.load(dtype=self.dtype, framework=self.framework)
+        checkpoint._warn_of_skipped()
         # Each is let go once it is on the device, so the daemon need never hold the whole model.
         return {name: self.get(checkpoint, name) for name in checkpoint}
 
@@ -93,6 +94,7 @@ class safe_open:
             one at a time, so the model may be larger than the daemon's budget.
         backend: Has no effect: it is the daemon that reads the file.
         dtype: f32, f16 or bf16, to which floating and quantised tensors are cast.
+        variant: Which of a folder's weights: "fp16" for model.fp16.safetensors.
         client: By default, `tensord.connect()`.
     """
 
@@ -104,10 +106,11 @@ class safe_open:
         *,
         backend: str = "mmap",
         dtype: DTypeLike = None,
+        variant: str | None = None,
         client: Client | None = None,
     ) -> None:
         self._delivery = _Delivery(framework, device, dtype)
-        self._opened: Checkpoint | None = open_path(filename, client)
+        self._opened: Checkpoint | None = open_path(filename, client, variant)
 
     def __enter__(self) -> Self:
         return self
@@ -123,12 +126,13 @@ class safe_open:
 
     def keys(self) -> list[str]:
         """The names of the tensors, sorted."""
-        names = self._checkpoint.keys()
+        names = self.offset_keys()
         names.sort()
         return names
 
     def offset_keys(self) -> list[str]:
         """The names of the tensors, in the checkpoint's own order."""
+        self._checkpoint._warn_of_skipped()
         return self._checkpoint.keys()
 
     def metadata(self) -> dict[str, str] | None:

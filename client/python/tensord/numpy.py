@@ -12,7 +12,15 @@ __all__ = ["load_file"]
 
 
 def load_file(
-    filename: Path, *, backend: str = "mmap", dtype: DTypeLike = None, client: Client | None = None
+    filename: Path,
+    *,
+    backend: str = "mmap",
+    dtype: DTypeLike = None,
+    variant: str | None = None,
+    client: Client | None = None,
 ) -> dict[str, NDArray[Any]]:
     """Every tensor of a checkpoint of any format. The arguments are those of `safe_open`."""
-    return safe_open(filename, "numpy", backend=backend, dtype=dtype, client=client).get_tensors()
+    file = safe_open(
+        filename, "numpy", backend=backend, dtype=dtype, variant=variant, client=client
+    )
+    return file.get_tensors()

@@ -10,6 +10,10 @@ imagePullSecrets: []
 uid: 7400
 # The daemons' group. Worker pods list it in supplementalGroups.
 gid: 7400
+# For the daemons' pods and the example worker. Where SELinux is enforcing, a container of the
+# default type may use neither a host path nor another pod's socket: set {type: spc_t}, or a type
+# from a policy of your own, and give the workers' pods the same.
+seLinuxOptions: {}
 
 ports:
   grpc: 7400
@@ -57,7 +61,7 @@ node:
 # The Deployment that the nodes fetch from.
 origin:
   enabled: false
-  # Replicas must see the same files: same sizes, same mtimes.
+  # Replicas should share one network volume, so that they agree on versions.
   replicas: 1
   # A volume source, such as {persistentVolumeClaim: {claimName: models}}.
   models: {}

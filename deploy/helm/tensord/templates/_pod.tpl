@@ -31,6 +31,9 @@ spec:
     runAsNonRoot: true
     runAsUser: {{ int $values.uid }}
     runAsGroup: {{ int $values.gid }}
+    {{- with $values.seLinuxOptions }}
+    seLinuxOptions: {{ toJson . }}
+    {{- end }}
   {{- if and $isNode $own.chownSocketFolder }}
   initContainers:
     - name: socket-folder

@@ -15,6 +15,9 @@ spec:
     runAsGroup: 7401
     # This is what admits it to the socket.
     supplementalGroups: [{{ int $.Values.gid }}]
+    {{- with $.Values.seLinuxOptions }}
+    seLinuxOptions: {{ toJson . }}
+    {{- end }}
   containers:
     - name: worker
       image: {{ required "set exampleWorker.image" .image | quote }}
