@@ -2,8 +2,8 @@
 #include "tensord/checkpoint.h"
 
 #include "client/checkpoint_state.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
+#include "store/base/fail.h"
+#include "store/base/text.h"
 
 namespace tensord {
 

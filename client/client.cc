@@ -3,7 +3,7 @@
 #include <cstdlib>
 
 #include "client/checkpoint_state.h"
-#include "store/tensor/text.h"
+#include "store/base/text.h"
 
 namespace tensord {
 namespace {

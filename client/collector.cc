@@ -1,7 +1,7 @@
 #include "client/collector.h"
 
+#include "store/base/fail.h"
 #include "store/os/mapping.h"
-#include "store/tensor/fail.h"
 
 namespace tensord {
 namespace {

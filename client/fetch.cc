@@ -1,8 +1,8 @@
 // How a checkpoint's tensors get to the worker.
 #include "client/checkpoint_state.h"
 #include "client/collector.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
+#include "store/base/fail.h"
+#include "store/base/text.h"
 
 namespace tensord {
 namespace {

@@ -1,7 +1,7 @@
 #include "client/hold.h"
 
 #include "client/link.h"
-#include "store/tensor/fail.h"
+#include "store/base/fail.h"
 
 namespace tensord {
 

@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "client/transport.h"
+#include "client/transport/transport.h"
 #include "proto/messages.h"
 
 namespace tensord {

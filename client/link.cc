@@ -4,10 +4,10 @@
 
 #include <thread>
 
+#include "store/base/fail.h"
+#include "store/base/text.h"
+#include "store/base/wait.h"
 #include "store/os/mapping.h"
-#include "store/os/wait.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
 
 namespace tensord {
 namespace {

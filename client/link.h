@@ -5,7 +5,7 @@
 
 #include "client/hold.h"
 #include "client/mapper.h"
-#include "client/transport.h"
+#include "client/transport/transport.h"
 #include "proto/messages.h"
 #include "tensord/checkpoint.h"
 

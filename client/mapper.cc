@@ -4,8 +4,8 @@
 
 #include <utility>
 
+#include "store/base/fail.h"
 #include "store/os/mapping.h"
-#include "store/tensor/fail.h"
 
 namespace tensord {
 namespace {

@@ -6,8 +6,8 @@
 #include <memory>
 #include <mutex>
 
+#include "store/base/weak_map.h"
 #include "store/os/fd.h"
-#include "store/os/weak_map.h"
 
 namespace tensord {
 

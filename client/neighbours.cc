@@ -1,6 +1,6 @@
 #include "client/neighbours.h"
 
-#include "store/os/wait.h"
+#include "store/base/wait.h"
 
 namespace tensord {
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "store/base/fail.h"
 #include "store/tensor/convert.h"
-#include "store/tensor/fail.h"
 
 namespace tensord {
 

@@ -2,9 +2,9 @@
 
 #include <cstdlib>
 
+#include "store/base/fail.h"
+#include "store/base/text.h"
 #include "store/os/mapping.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
 
 namespace tensord {
 

@@ -4,9 +4,9 @@
 #include <set>
 #include <unordered_set>
 
-#include "store/tensor/fail.h"
+#include "store/base/fail.h"
+#include "store/base/text.h"
 #include "store/tensor/selection.h"
-#include "store/tensor/text.h"
 
 namespace tensord {
 namespace {

@@ -1,8 +1,8 @@
 #include "tensord/weight_map.h"
 
-#include "store/format/suggest.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
+#include "store/base/fail.h"
+#include "store/base/suggest.h"
+#include "store/base/text.h"
 
 namespace tensord {
 

@@ -7,10 +7,7 @@ add_custom_command(
   COMMAND ${PROTOC} -I ${CMAKE_CURRENT_SOURCE_DIR} --cpp_out ${generated}/proto tensord/v1/tensord.proto
   DEPENDS tensord/v1/tensord.proto)
 
-add_library(tensord_proto STATIC
-  ${generated}/proto/tensord/v1/tensord.pb.cc
-  address.cc
-  frame.cc
-  messages.cc)
+tensord_folder(proto
+  SOURCES ${generated}/proto/tensord/v1/tensord.pb.cc address.cc frame.cc messages.cc
+  USES tensord_os tensord_tensor PkgConfig::protobuf)
 target_include_directories(tensord_proto SYSTEM PUBLIC ${generated} PRIVATE ${generated}/proto)
-target_link_libraries(tensord_proto PUBLIC tensord_tensor PkgConfig::protobuf)

@@ -7,9 +7,9 @@
 #include <charconv>
 #include <cstdlib>
 
+#include "store/base/fail.h"
+#include "store/base/text.h"
 #include "store/os/fd.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
 
 namespace tensord {
 

@@ -10,8 +10,8 @@
 #include <thread>
 
 #include "proto/method.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
+#include "store/base/fail.h"
+#include "store/base/text.h"
 
 namespace tensord {
 namespace {

@@ -3,15 +3,7 @@ find_package(tomlplusplus REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 find_library(GRPC_REFLECTION grpc++_reflection HINTS ${grpc_LIBRARY_DIRS} REQUIRED)
 
-# The calls, without a network: the daemon's front ends and the embedded client share them.
-add_library(tensord_service STATIC
-  checkpoint_calls.cc
-  clients.cc
-  daemon_calls.cc
-  local_connection.cc
-  service.cc
-  tensor_calls.cc)
-target_link_libraries(tensord_service PUBLIC tensord_store tensord_proto)
+add_subdirectory(upstream)
 
 add_custom_command(
   OUTPUT health.pb.cc health.pb.h
@@ -23,19 +15,17 @@ add_executable(tensord
   config.cc
   daemon.cc
   grpc_server.cc
+  local_connection.cc
   local_server.cc
   log.cc
   main.cc
   metrics.cc
   notify.cc
-  socket_file.cc
-  upstream.cc
-  upstream_content.cc
-  upstream_origin.cc
-  upstream_receipts.cc)
+  socket_file.cc)
+tensord_headers(tensord)
 target_compile_definitions(tensord PRIVATE TENSORD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(tensord PRIVATE
-  tensord_client Boost::headers CLI11::CLI11 nlohmann_json::nlohmann_json OpenSSL::Crypto
+  tensord_upstream Boost::headers CLI11::CLI11 nlohmann_json::nlohmann_json OpenSSL::Crypto
   ${GRPC_REFLECTION} PkgConfig::grpc prometheus-cpp::pull spdlog::spdlog
   tomlplusplus::tomlplusplus)
 # These run once, at the start, and take long to optimise.

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "store/roots.h"
+#include "store/source/roots.h"
 #include "tensord/options.h"
 
 namespace tensord {

@@ -15,11 +15,11 @@
 #include "server/metrics.h"
 #include "server/notify.h"
 #include "server/socket_file.h"
-#include "server/upstream.h"
-#include "store/file_source.h"
+#include "server/upstream/upstream.h"
+#include "store/base/fail.h"
+#include "store/base/text.h"
 #include "store/os/machine.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
+#include "store/source/file_source.h"
 
 namespace tensord {
 namespace {

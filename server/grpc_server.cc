@@ -7,9 +7,9 @@
 #include <openssl/crypto.h>
 
 #include "proto/address.h"
-#include "store/os/wait.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
+#include "store/base/fail.h"
+#include "store/base/text.h"
+#include "store/base/wait.h"
 
 namespace tensord {
 namespace {

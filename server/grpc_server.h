@@ -4,7 +4,7 @@
 #include <string>
 
 #include "server/config.h"
-#include "server/service.h"
+#include "service/service.h"
 
 namespace tensord {
 

@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "server/service.h"
+#include "service/service.h"
 
 namespace tensord {
 

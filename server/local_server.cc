@@ -6,7 +6,7 @@
 
 #include "server/local_connection.h"
 #include "server/log.h"
-#include "store/tensor/fail.h"
+#include "store/base/fail.h"
 
 namespace tensord {
 

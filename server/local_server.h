@@ -9,7 +9,7 @@
 #include <optional>
 #include <set>
 
-#include "server/service.h"
+#include "service/service.h"
 
 namespace tensord {
 

@@ -6,7 +6,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "store/tensor/text.h"
+#include "store/base/text.h"
 
 namespace tensord {
 namespace {

@@ -5,8 +5,8 @@
 #include <prometheus/histogram.h>
 #include <prometheus/registry.h>
 
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
+#include "store/base/fail.h"
+#include "store/base/text.h"
 
 namespace tensord {
 namespace {

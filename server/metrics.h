@@ -3,7 +3,7 @@
 #include <memory>
 #include <string>
 
-#include "server/service.h"
+#include "service/service.h"
 
 namespace tensord {
 

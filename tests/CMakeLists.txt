@@ -2,9 +2,11 @@ find_package(doctest REQUIRED)
 
 # Tests wait on the code under test, so optimising them would only slow the build.
 add_compile_options(-O0)
+# Tests may include any folder.
+include_directories(${PROJECT_SOURCE_DIR})
 
 add_library(test_support STATIC support/expect.cc support/main.cc)
-target_link_libraries(test_support PUBLIC tensord_store doctest::doctest)
+target_link_libraries(test_support PUBLIC tensord_cache doctest::doctest)
 target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
 
 # tensord_test(NAME SOURCE...) builds build/tests/NAME_test and registers it with CTest.

@@ -2,7 +2,7 @@
 
 #include <CLI/CLI.hpp>
 
-#include "store/tensor/text.h"
+#include "store/base/text.h"
 
 namespace tensord::cli {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <fmt/core.h>
 
-#include "store/tensor/text.h"
+#include "store/base/text.h"
 
 namespace tensord::cli {
 

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "client/cli/arguments.h"
-#include "store/tensor/fail.h"
+#include "store/base/fail.h"
 
 namespace tensord::cli {
 

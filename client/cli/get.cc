@@ -7,9 +7,9 @@
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
 #include "client/cli/output_file.h"
+#include "store/base/fail.h"
+#include "store/base/text.h"
 #include "store/tensor/convert.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
 
 namespace tensord::cli {
 namespace {

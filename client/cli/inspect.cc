@@ -4,8 +4,8 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
-#include "store/plan.h"
-#include "store/tensor/text.h"
+#include "store/base/text.h"
+#include "store/plan/plan.h"
 
 namespace tensord::cli {
 namespace {

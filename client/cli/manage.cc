@@ -3,7 +3,7 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
-#include "store/tensor/text.h"
+#include "store/base/text.h"
 
 namespace tensord::cli {
 namespace {

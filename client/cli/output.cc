@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "store/tensor/text.h"
+#include "store/base/text.h"
 
 namespace tensord::cli {
 namespace {

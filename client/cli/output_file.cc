@@ -4,9 +4,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "store/os/unique_id.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
+#include "store/base/fail.h"
+#include "store/base/text.h"
+#include "store/base/unique_id.h"
 
 namespace tensord::cli {
 namespace {

@@ -7,6 +7,7 @@ nanobind_add_module(tensord_python NB_DOMAIN tensord NB_SUPPRESS_WARNINGS
   native/call.cc
   native/framework.cc
   native/module.cc)
+tensord_headers(tensord_python)
 target_include_directories(tensord_python SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_compile_definitions(tensord_python PRIVATE TENSORD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(tensord_python PRIVATE tensord_client)

@@ -1,7 +1,7 @@
 find_package(ZLIB REQUIRED)
 pkg_check_modules(zip REQUIRED IMPORTED_TARGET libzip)
 
-add_library(tensord_format STATIC
+tensord_folder(format SOURCES
   archive.cc
   byte_stream.cc
   cursor.cc
@@ -29,12 +29,9 @@ add_library(tensord_format STATIC
   safetensors.cc
   shard_index.cc
   shelf.cc
-  suggest.cc
   trailing.cc
-  zip.cc)
-target_link_libraries(tensord_format
-  PUBLIC tensord_tensor
-  PRIVATE Boost::headers PkgConfig::zip simdjson::simdjson Threads::Threads ZLIB::ZLIB
-          ${CMAKE_DL_LIBS})
+  zip.cc
+  USES tensord_os tensord_tensor
+  PRIVATE Boost::headers PkgConfig::zip simdjson::simdjson ZLIB::ZLIB ${CMAKE_DL_LIBS})
 
 add_subdirectory(hdf5/program)

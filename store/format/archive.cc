@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "store/base/fail.h"
+#include "store/base/text.h"
 #include "store/format/file_name.h"
 #include "store/format/foreign.h"
 #include "store/format/hdf5/hdf5.h"
@@ -9,8 +11,6 @@
 #include "store/format/pytorch/pytorch.h"
 #include "store/format/trailing.h"
 #include "store/format/zip.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
 
 namespace tensord {
 namespace {

@@ -7,10 +7,10 @@
 #include <numeric>
 #include <optional>
 
+#include "store/base/fail.h"
+#include "store/base/text.h"
 #include "store/format/gather.h"
 #include "store/format/shelf.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
 
 namespace tensord {
 namespace {

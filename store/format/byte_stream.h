@@ -4,8 +4,8 @@
 #include <mutex>
 #include <span>
 
+#include "store/base/unique_id.h"
 #include "store/format/index.h"
-#include "store/os/unique_id.h"
 
 namespace tensord {
 

@@ -1,7 +1,7 @@
 #include "store/format/cursor.h"
 
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
+#include "store/base/fail.h"
+#include "store/base/text.h"
 
 namespace tensord {
 

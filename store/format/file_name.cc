@@ -4,7 +4,7 @@
 #include <initializer_list>
 #include <optional>
 
-#include "store/tensor/text.h"
+#include "store/base/text.h"
 
 namespace tensord {
 namespace {

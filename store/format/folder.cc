@@ -7,9 +7,9 @@
 #include <optional>
 #include <set>
 
+#include "store/base/fail.h"
+#include "store/base/text.h"
 #include "store/format/foreign.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
 
 namespace tensord {
 namespace {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "store/base/fail.h"
+#include "store/base/text.h"
 #include "store/format/archive.h"
 #include "store/format/file_name.h"
 #include "store/format/foreign.h"
@@ -12,8 +14,6 @@
 #include "store/format/pytorch/pytorch.h"
 #include "store/format/safetensors.h"
 #include "store/format/shard_index.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
 
 namespace tensord {
 namespace {

@@ -6,12 +6,12 @@
 #include <charconv>
 #include <utility>
 
+#include "store/base/fail.h"
+#include "store/base/text.h"
 #include "store/format/cursor.h"
 #include "store/format/foreign.h"
 #include "store/format/gguf_metadata.h"
 #include "store/format/trailing.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
 
 namespace tensord {
 namespace {

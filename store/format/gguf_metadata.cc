@@ -6,8 +6,8 @@
 #include <cmath>
 #include <iterator>
 
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
+#include "store/base/fail.h"
+#include "store/base/text.h"
 
 namespace tensord {
 namespace {

@@ -5,10 +5,10 @@
 #include <numeric>
 #include <tuple>
 
+#include "store/base/fail.h"
+#include "store/base/suggest.h"
+#include "store/base/text.h"
 #include "store/format/cursor.h"
-#include "store/format/suggest.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
 
 namespace tensord {
 namespace {

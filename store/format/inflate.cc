@@ -8,10 +8,10 @@
 #include <array>
 #include <list>
 
+#include "store/base/fail.h"
+#include "store/base/text.h"
 #include "store/format/byte_stream.h"
 #include "store/format/shelf.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
 
 namespace tensord {
 namespace {

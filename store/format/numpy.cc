@@ -2,13 +2,13 @@
 
 #include <charconv>
 
+#include "store/base/fail.h"
+#include "store/base/text.h"
 #include "store/format/cursor.h"
 #include "store/format/numpy_dtype.h"
 #include "store/format/pytorch/walk.h"
 #include "store/format/trailing.h"
 #include "store/format/zip.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
 
 namespace tensord {
 namespace {

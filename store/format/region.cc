@@ -2,10 +2,10 @@
 
 #include <unistd.h>
 
+#include "store/base/fail.h"
+#include "store/base/text.h"
 #include "store/format/byte_stream.h"
 #include "store/format/cursor.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
 
 namespace tensord {
 

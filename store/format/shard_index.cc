@@ -7,11 +7,11 @@
 #include <set>
 #include <unordered_map>
 
+#include "store/base/fail.h"
+#include "store/base/text.h"
 #include "store/format/cursor.h"
 #include "store/format/json_limits.h"
 #include "store/format/region.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
 
 namespace tensord {
 namespace {

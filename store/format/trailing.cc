@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "store/tensor/text.h"
+#include "store/base/text.h"
 
 namespace tensord {
 

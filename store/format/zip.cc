@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <exception>
 
+#include "store/base/fail.h"
+#include "store/base/text.h"
 #include "store/format/cursor.h"
 #include "store/format/inflate.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
 
 namespace tensord {
 namespace {

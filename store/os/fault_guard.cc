@@ -10,7 +10,7 @@
 #include <cstdint>
 #include <mutex>
 
-#include "store/tensor/fail.h"
+#include "store/base/fail.h"
 
 namespace tensord {
 namespace {

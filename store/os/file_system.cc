@@ -9,8 +9,8 @@
 #include <bit>
 #include <fstream>
 
-#include "store/os/unique_id.h"
-#include "store/tensor/fail.h"
+#include "store/base/fail.h"
+#include "store/base/unique_id.h"
 
 namespace tensord {
 namespace {

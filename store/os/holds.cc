@@ -9,7 +9,7 @@
 #include <optional>
 #include <thread>
 
-#include "store/tensor/fail.h"
+#include "store/base/fail.h"
 
 namespace tensord {
 namespace {

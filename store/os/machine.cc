@@ -8,9 +8,9 @@
 #include <limits>
 #include <sstream>
 
+#include "store/base/fail.h"
+#include "store/base/text.h"
 #include "store/os/fd.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
 
 namespace tensord {
 namespace {

@@ -7,8 +7,8 @@
 #include <boost/interprocess/mapped_region.hpp>
 #include <utility>
 
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
+#include "store/base/fail.h"
+#include "store/base/text.h"
 
 namespace tensord {
 namespace {

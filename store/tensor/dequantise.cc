@@ -9,7 +9,7 @@
 #include <cstring>
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "store/tensor/dequantise.cc"
+#define HWY_TARGET_INCLUDE "dequantise.cc"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 

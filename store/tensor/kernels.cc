@@ -7,7 +7,7 @@
 #include <limits>
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "store/tensor/kernels.cc"
+#define HWY_TARGET_INCLUDE "kernels.cc"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 

@@ -7,4 +7,4 @@ add_executable(tensord-bench probes.cc worker.cc)
 target_link_libraries(tensord-bench PRIVATE harness)
 
 add_library(bench_pages MODULE pages.cc)
-target_link_libraries(bench_pages PRIVATE tensord_tensor)
+target_link_libraries(bench_pages PRIVATE tensord_os tensord_tensor)

@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "store/tensor/text.h"
+#include "store/base/text.h"
 #include "tests/bench/measure.h"
 #include "tests/support/daemon.h"
 

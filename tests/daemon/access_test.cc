@@ -5,7 +5,7 @@
 
 #include <thread>
 
-#include "store/file_source.h"
+#include "store/source/file_source.h"
 #include "tests/daemon/raw_client.h"
 #include "tests/daemon/served.h"
 

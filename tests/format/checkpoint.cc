@@ -3,8 +3,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "store/fill.h"
-#include "store/tensor/fail.h"
+#include "store/base/fail.h"
+#include "store/plan/fill.h"
 
 namespace tensord::test {
 

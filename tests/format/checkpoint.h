@@ -9,7 +9,7 @@
 
 #include "store/format/format.h"
 #include "store/os/fd.h"
-#include "store/plan.h"
+#include "store/plan/plan.h"
 
 namespace tensord::test {
 

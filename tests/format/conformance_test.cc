@@ -8,7 +8,7 @@
 #include <random>
 #include <sstream>
 
-#include "store/tensor/text.h"
+#include "store/base/text.h"
 #include "tests/format/fixtures.h"
 #include "tests/support/expect.h"
 

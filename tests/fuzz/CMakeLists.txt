@@ -9,7 +9,9 @@ if(NOT TENSORD_FUZZ)
 endif()
 
 add_compile_options(-O1 -fsanitize=fuzzer-no-link)
-target_compile_options(tensord_format PRIVATE -fsanitize=fuzzer-no-link)
+foreach(library IN ITEMS tensord_format tensord_plan tensord_proto tensord_service)
+  target_compile_options(${library} PRIVATE -fsanitize=fuzzer-no-link)
+endforeach()
 # One Highway target builds quickly, and the tests run all the others.
 target_compile_definitions(tensord_tensor PRIVATE HWY_COMPILE_ONLY_STATIC)
 add_custom_target(fuzzers)
@@ -26,10 +28,8 @@ endfunction()
 
 add_library(fuzz_reader STATIC
   read_all.cc
-  ../format/checkpoint.cc
-  ${PROJECT_SOURCE_DIR}/store/fill.cc
-  ${PROJECT_SOURCE_DIR}/store/plan.cc)
-target_link_libraries(fuzz_reader PUBLIC tensord_format)
+  ../format/checkpoint.cc)
+target_link_libraries(fuzz_reader PUBLIC tensord_plan)
 target_compile_definitions(fuzz_reader PRIVATE
   TENSORD_FIXTURES="${PROJECT_SOURCE_DIR}/tests/format/fixtures")
 
@@ -46,10 +46,7 @@ tensord_fuzzer(hdf5 hdf5_fuzzer.cc)
 target_link_libraries(hdf5_fuzzer PRIVATE fuzz_reader)
 add_dependencies(fuzzers tensord-hdf5)
 
-foreach(library IN ITEMS tensord_proto tensord_service)
-  target_compile_options(${library} PRIVATE -fsanitize=fuzzer-no-link)
-endforeach()
-tensord_fuzzer(local local_fuzzer.cc)
+tensord_fuzzer(local local_fuzzer.cc ${PROJECT_SOURCE_DIR}/server/local_connection.cc)
 target_link_libraries(local_fuzzer PRIVATE tensord_service)
 target_compile_definitions(local_fuzzer PRIVATE
   TENSORD_CHECKPOINT="${PROJECT_SOURCE_DIR}/tests/format/fixtures/plain.safetensors")

@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "server/local_connection.h"
-#include "store/file_source.h"
+#include "store/source/file_source.h"
 
 namespace {
 

@@ -11,7 +11,7 @@
 #include <random>
 #include <thread>
 
-#include "store/tensor/text.h"
+#include "store/base/text.h"
 #include "tests/support/daemon.h"
 
 namespace tensord::test {

@@ -1,12 +1,12 @@
 // Slices, shards and strides, against a model that takes one element at a time.
-#include "store/fill.h"
+#include "store/plan/fill.h"
 
 #include <rapidcheck.h>
 
 #include <algorithm>
 #include <numeric>
 
-#include "store/pieces.h"
+#include "store/plan/pieces.h"
 #include "store/tensor/convert.h"
 #include "tests/support/expect.h"
 #include "tests/support/naive.h"

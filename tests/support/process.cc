@@ -15,8 +15,8 @@
 #include <sstream>
 #include <thread>
 
+#include "store/base/fail.h"
 #include "store/os/holds.h"
-#include "store/tensor/fail.h"
 
 namespace tensord::test {
 

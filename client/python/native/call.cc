@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
+#include "store/base/fail.h"
+#include "store/base/text.h"
 
 namespace tensord::python {
 

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
+#include "store/base/fail.h"
+#include "store/base/text.h"
+#include "store/base/unique_id.h"
 #include "store/format/cursor.h"
 #include "store/format/hdf5/helper.h"
 #include "store/format/zip.h"
-#include "store/os/unique_id.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
 
 namespace tensord {
 namespace {

@@ -14,9 +14,9 @@
 #include <cstring>
 #include <filesystem>
 
+#include "store/base/fail.h"
+#include "store/base/text.h"
 #include "store/format/shelf.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
 
 namespace tensord::hdf5 {
 namespace {

@@ -4,9 +4,9 @@
 
 #include <array>
 
+#include "store/base/fail.h"
 #include "store/format/cursor.h"
 #include "store/os/socket.h"
-#include "store/tensor/fail.h"
 
 namespace tensord::hdf5 {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "store/base/fail.h"
 #include "store/format/byte_stream.h"
-#include "store/tensor/fail.h"
 
 namespace tensord {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <charconv>
 
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
+#include "store/base/fail.h"
+#include "store/base/text.h"
 
 namespace tensord::pickle {
 namespace {

@@ -4,10 +4,10 @@
 #include <array>
 #include <utility>
 
+#include "store/base/fail.h"
+#include "store/base/text.h"
 #include "store/format/numpy_dtype.h"
 #include "store/format/pytorch/latin1.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
 
 namespace tensord::pickle {
 namespace {

@@ -11,7 +11,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "store/tensor/fail.h"
+#include "store/base/fail.h"
 
 namespace tensord::pickle {
 namespace {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 
+#include "store/base/fail.h"
+#include "store/base/text.h"
 #include "store/format/gather.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
 
 namespace tensord::hdf5 {
 namespace {

@@ -4,9 +4,9 @@
 #include <array>
 #include <bit>
 
+#include "store/base/fail.h"
+#include "store/base/text.h"
 #include "store/format/hdf5/program/file.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
 
 namespace tensord::hdf5 {
 namespace {

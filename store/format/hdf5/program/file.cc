@@ -4,7 +4,7 @@
 #include <cstring>
 #include <exception>
 
-#include "store/tensor/fail.h"
+#include "store/base/fail.h"
 
 #if H5_VERSION_GE(1, 14, 0)
 #include <H5FDdevelop.h>

@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <map>
 
+#include "store/base/fail.h"
+#include "store/base/text.h"
 #include "store/format/cursor.h"
 #include "store/format/hdf5/program/dataset.h"
 #include "store/format/hdf5/program/file.h"
-#include "store/tensor/fail.h"
-#include "store/tensor/text.h"
 
 namespace tensord::hdf5 {
 namespace {

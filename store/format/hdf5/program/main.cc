@@ -13,12 +13,12 @@
 #include <cstdlib>
 #include <optional>
 
+#include "store/base/fail.h"
 #include "store/format/hdf5/program/dataset.h"
 #include "store/format/hdf5/program/file.h"
 #include "store/format/hdf5/program/listing.h"
 #include "store/format/hdf5/program/lzf_filter.h"
 #include "store/format/inflate.h"
-#include "store/tensor/fail.h"
 
 namespace tensord::hdf5 {
 namespace {

@@ -1,0 +1,250 @@
+#include <grpcpp/generic/generic_stub.h>
+#include <grpcpp/grpcpp.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <mutex>
+
+#include "client/transport/transport.h"
+#include "proto/address.h"
+#include "store/base/fail.h"
+#include "store/base/text.h"
+#include "store/base/wait.h"
+
+namespace tensord {
+namespace {
+
+/// The process that started gRPC. In its forked children any use of gRPC hangs, even freeing it.
+std::atomic<pid_t> grpc_process = 0;
+
+void claim_grpc() {
+  pid_t first = 0;
+  if (grpc_process.compare_exchange_strong(first, getpid()) || first == getpid()) return;
+  fail(ErrorCode::unsupported,
+       "gRPC cannot be used in a process that was forked after its parent used gRPC. Start "
+       "workers with spawn, connect only after the fork, or use a local daemon with --upstream.");
+}
+
+/// gRPC allocates and frees a few MiB for each message. glibc would hand that back to the kernel
+/// and fault it in again every time, until the process has once freed a larger block, as here.
+void keep_buffers_warm() {
+  void* volatile block = std::malloc(16 << 20);
+  std::free(block);
+}
+
+/// Hands a message to `on_reply`, with the data field, which comes first, left in its slices.
+void deliver(const grpc::ByteBuffer& buffer, const OnReply& on_reply) {
+  std::vector<grpc::Slice> slices;
+  if (buffer.Length() > 0 && !buffer.Dump(&slices).ok()) {
+    fail(ErrorCode::internal, "a reply cannot be read");
+  }
+  enum { key, length, body } state = key;
+  std::uint64_t left = 0;
+  int shift = 0;
+  std::vector<Bytes> data;
+  std::string message;
+  for (const grpc::Slice& slice : slices) {
+    Bytes bytes = std::as_bytes(std::span(slice.begin(), slice.size()));
+    while (state != body && !bytes.empty()) {
+      const auto byte = std::to_integer<std::uint64_t>(bytes[0]);
+      if (state == key && byte != kDataTag) {
+        state = body;
+        break;
+      }
+      if (state == length) left |= (byte & 0x7f) << std::exchange(shift, shift + 7);
+      state = state == key || (byte >= 0x80 && shift < 35) ? length : body;
+      bytes = bytes.subspan(1);
+    }
+    const std::size_t taken = std::min<std::uint64_t>(left, bytes.size());
+    if (taken > 0) data.push_back(bytes.first(taken));
+    left -= taken;
+    message += as_text(bytes.subspan(taken));
+  }
+  on_reply(message, {data});
+}
+
+/// One call, driven from the calling thread. Destroying it cancels it.
+class Stream {
+ public:
+  Stream(const std::shared_ptr<grpc::Channel>& channel, Method method, const std::string& request,
+         const std::string& token) {
+    if (!token.empty()) context_.AddMetadata("authorization", "Bearer " + token);
+    context_.set_initial_metadata_corked(true);
+    call_ = grpc::GenericStub(channel).PrepareCall(&context_, grpc_path(method), &queue_);
+    call_->StartCall(nullptr);
+    const grpc::Slice slice(request);
+    call_->WriteLast(grpc::ByteBuffer(&slice, 1), {}, &queue_);
+  }
+
+  ~Stream() {
+    if (!is_finished_) context_.TryCancel();
+    queue_.Shutdown();
+    void* tag = nullptr;
+    for (bool ok = false; queue_.Next(&tag, &ok);) continue;
+  }
+
+  /// Delivers the next reply, or returns false if there is none.
+  bool read(const Poll& poll, const OnReply& on_reply) {
+    call_->Read(&reply_, &reply_);
+    if (!await(&reply_, poll)) return false;
+    deliver(reply_, on_reply);
+    reply_.Clear();
+    return true;
+  }
+
+  /// For a call that will send nothing more: whether it has ended. It never waits.
+  bool has_ended() {
+    if (!std::exchange(is_watched_, true)) call_->Read(&reply_, &reply_);
+    void* tag = nullptr;
+    for (bool ok = false;
+         !has_ended_ && queue_.AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC)) ==
+                            grpc::CompletionQueue::GOT_EVENT;) {
+      has_ended_ = tag == &reply_;
+    }
+    return has_ended_;
+  }
+
+  /// Waits for the status, and throws unless it is OK.
+  void finish(const Poll& poll, const std::string& endpoint) {
+    call_->Finish(&status_, &status_);
+    await(&status_, poll);
+    is_finished_ = true;
+    if (status_.ok()) return;
+    const auto& trailers = context_.GetServerTrailingMetadata();
+    if (const auto code = trailers.find(kErrorTrailer); code != trailers.end()) {
+      throw Error(parse_error_code({code->second.data(), code->second.size()}),
+                  status_.error_message());
+    }
+    const std::string cause = printable(status_.error_message());
+    if (status_.error_code() == grpc::RESOURCE_EXHAUSTED) {
+      fail(ErrorCode::limit, "{} is at its limit of calls (--max-connections): {}", endpoint,
+           cause);
+    }
+    if (status_.error_code() == grpc::UNIMPLEMENTED) {
+      fail(ErrorCode::unsupported, "{} is not tensord, or is an older one", endpoint);
+    }
+    throw Disconnected(fmt::format("no daemon answers at {}: {}", endpoint, cause));
+  }
+
+ private:
+  bool await(const void* wanted, const Poll& poll) {
+    while (true) {
+      poll();
+      void* tag = nullptr;
+      bool ok = false;
+      const auto until = std::chrono::system_clock::now() + kPollInterval;
+      if (queue_.AsyncNext(&tag, &ok, until) == grpc::CompletionQueue::GOT_EVENT && tag == wanted) {
+        return ok;
+      }
+    }
+  }
+
+  grpc::CompletionQueue queue_;
+  grpc::ClientContext context_;
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> call_;
+  grpc::ByteBuffer reply_;
+  grpc::Status status_;
+  bool is_finished_ = false;
+  bool is_watched_ = false;
+  bool has_ended_ = false;
+};
+
+/// Over gRPC, a hold lasts as long as its call.
+class OpenCall final : public Lease {
+ public:
+  explicit OpenCall(std::unique_ptr<Stream> stream) : stream_(std::move(stream)) {}
+  ~OpenCall() override {
+    if (grpc_process != getpid()) std::ignore = stream_.release();
+  }
+
+  bool has_ended() override { return stream_->has_ended(); }
+
+ private:
+  std::unique_ptr<Stream> stream_;
+};
+
+std::shared_ptr<grpc::ChannelCredentials> credentials(bool uses_tls,
+                                                      const ConnectOptions& options) {
+  if (!uses_tls) return grpc::InsecureChannelCredentials();
+  if (options.tls_cert.empty() != options.tls_key.empty()) {
+    fail(ErrorCode::invalid_argument, "a client certificate and its key go together");
+  }
+  const auto pem = [](const std::string& path) { return path.empty() ? "" : read_file(path); };
+  return grpc::SslCredentials({pem(options.tls_ca), pem(options.tls_key), pem(options.tls_cert)});
+}
+
+class GrpcTransport final : public Transport {
+ public:
+  GrpcTransport(std::string address, bool uses_tls, const ConnectOptions& options)
+      : address_(std::move(address)),
+        endpoint_(printable(options.endpoint)),
+        token_(options.token_file.empty() ? "" : read_token(options.token_file)),
+        credentials_(credentials(uses_tls, options)) {}
+
+  void call(Method method, const std::string& request, const Poll& poll,
+            const OnReply& on_reply) override {
+    const auto channel = connect();
+    Stream stream(channel, method, request, token_);
+    while (stream.read(poll, on_reply)) continue;
+    finish(stream, channel, poll);
+  }
+
+  std::unique_ptr<Lease> lease(const std::string& request, const Poll& poll,
+                               const OnReply& on_reply) override {
+    const auto channel = connect();
+    auto stream = std::make_unique<Stream>(channel, Method::open, request, token_);
+    if (!stream->read(poll, on_reply)) finish(*stream, channel, poll);
+    return std::make_unique<OpenCall>(std::move(stream));
+  }
+
+  bool shares_memory() const override { return false; }
+
+ private:
+  std::shared_ptr<grpc::Channel> connect() {
+    const std::lock_guard lock(mutex_);
+    if (channel_) return channel_;
+    grpc::ChannelArguments arguments;
+    arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+    arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+    arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+    arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
+    arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 3000);  // It is the timeout of a connect.
+    arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 5000);
+    arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 10'000);
+    arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+    return channel_ = grpc::CreateCustomChannel("dns:///" + address_, credentials_, arguments);
+  }
+
+  // A channel that has failed backs off for ever longer. A new one resolves and connects at once.
+  void finish(Stream& stream, const std::shared_ptr<grpc::Channel>& channel, const Poll& poll) {
+    try {
+      stream.finish(poll, endpoint_);
+    } catch (const Disconnected&) {
+      const std::lock_guard lock(mutex_);
+      if (channel_ == channel) channel_.reset();
+      throw;
+    }
+  }
+
+  const std::string address_;
+  const std::string endpoint_;
+  const std::string token_;
+  const std::shared_ptr<grpc::ChannelCredentials> credentials_;
+  std::mutex mutex_;
+  std::shared_ptr<grpc::Channel> channel_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_grpc_transport(const std::string& address, bool uses_tls,
+                                               const ConnectOptions& options) {
+  if (!HostPort::parse(address).is_loopback() && !uses_tls && !options.token_file.empty()) {
+    fail(ErrorCode::invalid_argument,
+         "a token travels off loopback only under TLS. Use grpcs://{}.", printable(address));
+  }
+  claim_grpc();
+  keep_buffers_warm();
+  return std::make_unique<GrpcTransport>(address, uses_tls, options);
+}
+
+}  // namespace tensord

@@ -1,0 +1,141 @@
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <mutex>
+#include <system_error>
+
+#include "client/transport/transport.h"
+#include "proto/address.h"
+#include "store/base/fail.h"
+#include "store/base/text.h"
+#include "store/base/wait.h"
+
+namespace tensord {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::size_t kMaxIdleConnections = 8;
+
+struct Connection {
+  Fd socket;
+  FrameChannel channel{socket.get(), /*accepts_descriptors=*/true};
+};
+
+/// Returns errno, or 0.
+int connect_socket(const Fd& socket, const fs::path& path, const Poll& poll) {
+  const timeval interval{0, std::chrono::microseconds(kPollInterval).count()};
+  for (const int timeout : {SO_RCVTIMEO, SO_SNDTIMEO}) {
+    if (setsockopt(socket.get(), SOL_SOCKET, timeout, &interval, sizeof(interval)) != 0) {
+      fail_system("cannot set a timeout on the socket");
+    }
+  }
+  const sockaddr_un address = socket_address(path);
+  while (connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) != 0) {
+    if (errno != EAGAIN && errno != EINTR) return errno;
+    poll();
+  }
+  return 0;
+}
+
+bool is_own_user(const Fd& socket) {
+  ucred peer{};
+  socklen_t size = sizeof(peer);
+  return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+         peer.uid == geteuid();
+}
+
+/// One connection carries one call at a time, so threads never wait for each other.
+class LocalTransport final : public Transport {
+ public:
+  explicit LocalTransport(const std::string& socket) : is_default_(socket.empty()) {
+    paths_ = is_default_ ? user_sockets() : std::vector<fs::path>{socket};
+    if (is_default_ && std::ranges::find(paths_, kSystemSocket) == paths_.end()) {
+      paths_.emplace_back(kSystemSocket);
+    }
+  }
+
+  void call(Method method, const std::string& request, const Poll& poll,
+            const OnReply& on_reply) override {
+    // An exception closes the connection, which tells the daemon to stop.
+    std::unique_ptr<Connection> connection = take(poll);
+    Frame frame;
+    try {
+      send(*connection, {Frame::Kind::call, static_cast<std::uint8_t>(method), request}, poll);
+      do {
+        frame = connection->channel.receive(poll);
+        if (frame.kind == Frame::Kind::reply || frame.kind == Frame::Kind::last_reply) {
+          const std::vector<Fd> descriptors = std::move(frame.descriptors);
+          on_reply(frame.message, {{&frame.data, 1}, descriptors});
+        }
+        if (frame.kind == Frame::Kind::reply) poll();
+      } while (frame.kind == Frame::Kind::reply);
+    } catch (const Disconnected&) {
+      const std::lock_guard lock(mutex_);
+      idle_.clear();
+      throw Disconnected("the daemon closed the connection: it has stopped or crashed");
+    }
+    std::optional<Error> error;
+    if (frame.kind == Frame::Kind::error) {
+      error.emplace(std::min(static_cast<ErrorCode>(frame.code), ErrorCode::internal),
+                    std::string(frame.message));
+    }
+    const std::lock_guard lock(mutex_);
+    if (idle_.size() < kMaxIdleConnections) idle_.push_back(std::move(connection));
+    if (error) throw Error(*error);
+  }
+
+ private:
+  static void send(Connection& connection, const Frame& frame, const Poll& poll) {
+    try {
+      connection.channel.send(frame, poll);
+    } catch (const Disconnected&) {
+      // A daemon that turned this connection away has left its reason to be received.
+    }
+  }
+
+  std::unique_ptr<Connection> take(const Poll& poll) {
+    if (const std::lock_guard lock(mutex_); !idle_.empty()) {
+      std::unique_ptr<Connection> connection = std::move(idle_.back());
+      idle_.pop_back();
+      return connection;
+    }
+    std::string tried;
+    bool is_denied = false;
+    for (const fs::path& path : paths_) {
+      Fd socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), "cannot create a socket");
+      const int failure = connect_socket(socket, path, poll);
+      // Anyone could have made a default folder under /tmp first.
+      if (failure == 0 && (!is_default_ || path == kSystemSocket || is_own_user(socket))) {
+        return std::make_unique<Connection>(Connection{std::move(socket)});
+      }
+      is_denied |= failure == EACCES;
+      tried += fmt::format(
+          "{}unix:{} ({})", tried.empty() ? "" : ", ", printable(path.native()),
+          failure == 0 ? "it is another user's" : std::generic_category().message(failure));
+    }
+    if (is_denied) {
+      fail(ErrorCode::permission_denied,
+           "cannot connect to {}. The daemon admits its own user, and the group that its --group "
+           "names.",
+           tried);
+    }
+    throw Disconnected(fmt::format(
+        "no daemon answers at {}. Start one with \"tensord FOLDER\", or set TENSORD_ENDPOINT.",
+        tried));
+  }
+
+  const bool is_default_;
+  std::vector<fs::path> paths_;
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<Connection>> idle_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_local_transport(const std::string& socket) {
+  return std::make_unique<LocalTransport>(socket);
+}
+
+}  // namespace tensord

@@ -1,0 +1,3 @@
+tensord_folder(upstream
+  SOURCES content.cc origin.cc receipts.cc upstream.cc
+  USES tensord_client)

@@ -1,0 +1,144 @@
+// The calls that open and describe checkpoints.
+#include <thread>
+
+#include "service/calls.h"
+#include "store/base/fail.h"
+#include "store/base/text.h"
+
+namespace tensord {
+namespace {
+
+v1::OpenReply describe(const Call& call, const Opened& opened) {
+  const Snapshot& snapshot = *opened.snapshot;
+  v1::OpenReply reply;
+  reply.set_checkpoint(as_utf8(opened.name));
+  reply.set_version(snapshot.version());
+  reply.set_daemon(call.service.id());
+  reply.set_format(snapshot.index().format());
+  reply.set_tensors(snapshot.index().size());
+  reply.set_skipped(snapshot.index().contents().skipped.size());
+  for (const auto& file : snapshot.files()) {
+    auto& added = *reply.add_files();
+    added.set_path(as_utf8(file->path()));
+    added.set_size(file->stamp().size);
+    added.set_inode(file->stamp().inode);
+    added.set_modified_ns(file->stamp().modified_ns);
+  }
+  return reply;
+}
+
+template <typename Message>
+Pages<Message> versioned_pages(const Call& call, const Opened& opened) {
+  Message blank;
+  blank.set_version(opened.snapshot->version());
+  return Pages<Message>(call, std::move(blank));
+}
+
+/// The longest start of UTF-8 `text` that has at most `most` bytes and whole characters.
+std::string_view head(std::string_view text, std::size_t most) {
+  while (most < text.size() && (text[most] & 0xc0) == 0x80) --most;
+  return text.substr(0, most);
+}
+
+}  // namespace
+
+std::size_t write(const SkippedEntry& entry, v1::ListTensorsReply::Skipped& message) {
+  message.mutable_name()->assign(head(entry.name, kMaxNameBytes));
+  message.mutable_reason()->assign(head(entry.reason, kMaxNameBytes));
+  return message.name().size() + message.reason().size();
+}
+
+void open(Call& call, const v1::OpenRequest& request) {
+  Opened opened = call.catalog().open(
+      request.checkpoint(), request.version(),
+      {call.poll, {request.via().begin(), request.via().end()}, request.variant()});
+  if (!request.version().empty() && !request.renewal()) opened.snapshot->keep_to_version();
+  v1::OpenReply described = describe(call, opened);
+  described.set_variant(request.variant());
+  Reply reply{described.SerializeAsString()};
+  reply.is_last = !request.hold() || call.caller.shares_memory;
+  if (request.hold()) reply.descriptors.push_back(call.catalog().hold(opened, call.caller.id));
+  if (reply.is_last) return call.exchange.send(std::move(reply));
+
+  // A remote caller cannot take the descriptor, so it is kept here until the caller hangs up.
+  const std::vector<Fd> hold = std::exchange(reply.descriptors, {});
+  opened = {};
+  call.exchange.send(std::move(reply));
+  while (true) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(200));
+    call.poll();
+  }
+}
+
+void list_tensors(Call& call, const v1::ListTensorsRequest& request) {
+  const Opened opened = call.open(request);
+  const Index& index = opened.snapshot->index();
+  auto pages = versioned_pages<v1::ListTensorsReply>(call, opened);
+  for (std::uint32_t number = 0; number < index.size(); ++number) {
+    const Entry& entry = index[number];
+    if (request.names_only()) {
+      pages.add(entry.name.size()).add_names(entry.name);
+      continue;
+    }
+    const std::string& original = index[index.original(number)].name;
+    auto& tensor =
+        *pages.add(entry.name.size() + original.size() + 8 * entry.shape.size()).add_tensors();
+    tensor.set_name(entry.name);
+    tensor.mutable_dtype()->assign(to_string(entry.dtype));
+    tensor.mutable_shape()->Add(entry.shape.begin(), entry.shape.end());
+    if (index.original(number) != number) tensor.set_alias_of(original);
+  }
+  for (const SkippedEntry& entry : index.contents().skipped) {
+    if (request.names_only()) break;
+    write(entry, *pages.add(entry.name.size() + entry.reason.size()).add_skipped());
+  }
+  pages.finish();
+}
+
+void get_metadata(Call& call, const v1::CheckpointRef& request) {
+  const Opened opened = call.open(request);
+  auto pages = versioned_pages<v1::MetadataReply>(call, opened);
+  for (const auto& [key, value] : opened.snapshot->index().contents().metadata) {
+    std::string_view rest = value;
+    do {
+      const std::string_view part = head(rest, kChunkBytes);
+      auto& pair = *pages.add(key.size() + part.size()).add_pairs();
+      pair.set_key(key);
+      pair.mutable_value()->assign(part);
+      rest.remove_prefix(part.size());
+    } while (!rest.empty());
+  }
+  pages.finish();
+}
+
+void verify(Call& call, const v1::CheckpointRef& request) {
+  const Opened opened = call.open(request);
+  try {
+    opened.snapshot->verify(call.poll);
+  } catch (const Error& error) {
+    fail(error.code(), "{}: {}", printable(opened.name), error.what());
+  }
+  call.finish(v1::Empty());
+}
+
+void list_checkpoints(Call& call, const v1::ListCheckpointsRequest& request) {
+  Pages<v1::ListCheckpointsReply> pages(call);
+  for (const std::string& name :
+       call.catalog().list({call.poll, {request.via().begin(), request.via().end()}})) {
+    pages.add(name.size()).add_checkpoints(as_utf8(name));
+  }
+  pages.finish();
+}
+
+void load(Call& call, const v1::LoadRequest& request) {
+  // Clients go on under the absolute path that open gives them, which an alias must not redirect.
+  if (request.alias().starts_with('/') || request.alias().size() > kMaxNameBytes) {
+    fail(ErrorCode::invalid_argument, "an alias cannot start with \"/\", or pass {} bytes",
+         kMaxNameBytes);
+  }
+  const Opened opened = call.catalog().open(request.checkpoint(), "", {call.poll});
+  call.catalog().load(opened, request.alias());
+  call.finish(describe(call, opened));
+}
+
+}  // namespace tensord

@@ -1,0 +1,42 @@
+// What a front end gives the service: who is calling, and a way to answer.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "store/cache/stream.h"
+#include "store/os/holds.h"
+
+namespace tensord {
+
+struct Caller {
+  /// The process id, where the daemon can see one.
+  HolderId id = 0;
+  std::string_view transport;
+  bool is_admin = false;
+  /// Whether descriptors can be passed to it.
+  bool shares_memory = false;
+};
+
+struct Reply {
+  /// A serialised message, but for its `data` field.
+  std::string message{};
+  Chunk data{};
+  std::vector<Fd> descriptors{};
+  /// A promise that nothing follows, which saves the front end a write.
+  bool is_last = false;
+};
+
+/// One call, from the front end's side. It is used on the call's own thread only.
+class Exchange {
+ public:
+  virtual ~Exchange() = default;
+
+  /// Throws if the caller has gone or given up.
+  virtual void poll() = 0;
+
+  /// Blocks while the caller is behind, and throws if it has gone.
+  virtual void send(Reply reply) = 0;
+};
+
+}  // namespace tensord

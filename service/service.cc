@@ -1,0 +1,128 @@
+#include "service/service.h"
+
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/wire_format_lite.h>
+
+#include "service/calls.h"
+#include "store/base/fail.h"
+#include "store/base/text.h"
+#include "store/base/unique_id.h"
+#include "store/cache/share.h"
+
+namespace tensord {
+namespace {
+
+/// An item of two bytes parses into fifty times that, so a batch is counted before it is parsed.
+void limit_items(std::string_view request) {
+  constexpr std::size_t kMaxFields = kMaxTensors + 16;
+  if (request.size() / 2 <= kMaxFields) return;
+  google::protobuf::io::CodedInputStream input(
+      reinterpret_cast<const std::uint8_t*>(request.data()), static_cast<int>(request.size()));
+  std::size_t fields = 0;
+  while (google::protobuf::internal::WireFormatLite::SkipField(&input, input.ReadTag())) {
+    if (++fields > kMaxFields) {
+      fail(ErrorCode::limit, "a batch can ask for {} tensors", with_commas(kMaxTensors));
+    }
+  }
+}
+
+template <typename Request>
+void run(void (*handler)(Call&, const Request&), Call& call, std::string_view bytes) {
+  limit_items(bytes);
+  Request request;
+  parse(bytes, request);
+  handler(call, request);
+}
+
+void dispatch(Method method, Call& call, std::string_view request) {
+  const auto as_admin = [&]() -> Call& {
+    if (call.caller.is_admin) return call;
+    fail(ErrorCode::permission_denied,
+         "{} is for administrators: call it as the daemon's user over the local socket, or with "
+         "the token of --admin-token-file",
+         to_string(method));
+  };
+  switch (method) {
+    case Method::get: return run(get, call, request);
+    case Method::fetch: return run(fetch, call, request);
+    case Method::open: return run<v1::OpenRequest>(open, call, request);
+    case Method::list_tensors: return run(list_tensors, call, request);
+    case Method::get_metadata: return run(get_metadata, call, request);
+    case Method::warm: return run<v1::FetchRequest>(warm, call, request);
+    case Method::digest: return run(digest, call, request);
+    case Method::verify: return run(verify, call, request);
+    case Method::list_checkpoints: return run(list_checkpoints, call, request);
+    case Method::list_files: return run(list_files, call, request);
+    case Method::get_stats: return run(get_stats, call, request);
+    case Method::ping: return call.finish(v1::Empty());
+    case Method::load: return run(load, as_admin(), request);
+    case Method::unload: return run(unload, as_admin(), request);
+    case Method::evict: return run(evict, as_admin(), request);
+    case Method::list_clients: return run(list_clients, as_admin(), request);
+  }
+}
+
+}  // namespace
+
+Service::Service(StoreOptions options, Observer observer)
+    : id_(unique_id()),
+      observer_(std::move(observer)),
+      store_(std::move(options), [this](HolderId id) { return clients_.describe(id); }) {}
+
+void Service::call(Method method, std::string_view request, const Caller& caller,
+                   Exchange& exchange) {
+  const auto start = std::chrono::steady_clock::now();
+  Call call{*this, caller, exchange};
+  Outcome outcome{method, caller};
+  ++requests_;
+  try {
+    dispatch(method, call, request);
+  } catch (const std::exception&) {
+    outcome.error = current_error();
+    errors_ += outcome.error->code() == ErrorCode::cancelled ? 0 : 1;
+  }
+  served_ += call.served;
+  clients_.count_request(caller.id, call.served);
+  outcome.bytes = call.served;
+  outcome.time = std::chrono::steady_clock::now() - start;
+  if (observer_) observer_(outcome);
+  if (outcome.error) throw Error(*outcome.error);
+}
+
+void Service::refuse(Method method, const Caller& caller, const Error& error) {
+  ++requests_;
+  ++errors_;
+  if (observer_) observer_({method, caller, error});
+  throw Error(error);
+}
+
+std::uint64_t Service::preload(const std::string& checkpoint, std::optional<DType> dtype,
+                               const Poll& poll) {
+  const Opened opened = store_.catalog.open(checkpoint, "", {poll});
+  store_.catalog.load(opened, "");
+  return warm(opened.snapshot, store_.cache, make_plans(opened.snapshot->index(), {.dtype = dtype}),
+              {poll});
+}
+
+std::vector<Stat> Service::stats() const {
+  const CacheUsage usage = store_.cache.usage();
+  return {
+      {"budget_bytes", "The most shared memory that the cache may take", usage.budget},
+      {"cached_bytes", "Shared memory in segments", usage.bytes},
+      {"held_bytes", "Shared memory that workers hold", usage.held_bytes},
+      {"huge_page_bytes", "Shared memory in huge pages", usage.huge_bytes},
+      {"saved_bytes", "What a private copy for each holder would add", usage.saved_bytes},
+      {"segments", "Segments in the cache", usage.segments},
+      {"checkpoints", "Checkpoint versions that are open", store_.catalog.size()},
+      {"clients", "Clients that are connected", clients_.all().size()},
+      {"calls_total", "Calls over all transports", requests_},
+      {"failed_calls_total", "Calls that failed, other than by cancellation", errors_},
+      {"delivered_bytes_total", "Bytes of tensors delivered over all transports", served_},
+      {"decoded_bytes_total", "Bytes of tensors built in the cache", usage.decoded_bytes},
+      {"hits_total", "Results that were found in the cache", usage.hits},
+      {"misses_total", "Results that had to be built", usage.misses},
+      {"evictions_total", "Segments evicted", usage.evictions},
+  };
+}
+
+}  // namespace tensord

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <functional>
+#include <optional>
+#include <string_view>
+
+#include "proto/method.h"
+#include "service/clients.h"
+#include "service/exchange.h"
+#include "store/cache/store.h"
+#include "tensord/error.h"
+
+namespace tensord {
+
+/// How a call went, for logs and metrics.
+struct Outcome {
+  Method method;
+  const Caller& caller;
+  std::optional<Error> error{};
+  std::uint64_t bytes = 0;
+  std::chrono::steady_clock::duration time{};
+};
+
+struct Stat {
+  std::string_view name;
+  std::string_view help;
+  std::uint64_t value;
+};
+
+/// Every call, for every transport: serialised request in, serialised replies out.
+///
+/// A call runs on its front end's thread and may block there, on a disk, on another call's decode
+/// or on its own caller. Front ends give each call a thread, so that it holds up no other.
+class Service {
+ public:
+  using Observer = std::function<void(const Outcome&)>;
+
+  Service(StoreOptions options, Observer observer);
+
+  /// Throws only Error.
+  void call(Method method, std::string_view request, const Caller& caller, Exchange& exchange);
+
+  /// Counts and logs a call that its front end will not let through, and throws `error`.
+  [[noreturn]] void refuse(Method method, const Caller& caller, const Error& error);
+
+  /// Opens a checkpoint for good, and builds all its tensors. Returns their size.
+  std::uint64_t preload(const std::string& checkpoint, std::optional<DType> dtype,
+                        const Poll& poll);
+
+  /// Counters end in "_total".
+  std::vector<Stat> stats() const;
+
+  Store& store() { return store_; }
+  Clients& clients() { return clients_; }
+  std::uint64_t id() const { return id_; }
+
+ private:
+  const std::uint64_t id_;
+  const Observer observer_;
+  Clients clients_;
+  Store store_;
+  std::atomic<std::uint64_t> requests_ = 0;
+  std::atomic<std::uint64_t> errors_ = 0;
+  std::atomic<std::uint64_t> served_ = 0;
+};
+
+}  // namespace tensord

@@ -1,0 +1,4 @@
+tensord_folder(cache
+  SOURCES build.cc cache.cc packing.cc segment.cc share.cc store.cc stream.cc
+  USES tensord_source
+  PRIVATE Boost::headers)

@@ -1,0 +1,55 @@
+#include "store/cache/packing.h"
+
+#include <algorithm>
+#include <boost/unordered/unordered_flat_set.hpp>
+
+namespace tensord {
+
+Packing pack(const std::shared_ptr<const Snapshot>& snapshot, std::vector<Plan> plans,
+             std::uint64_t segment_bytes) {
+  const auto place = [&](const Plan& plan) { return snapshot->index().place(plan.number); };
+  if (!std::ranges::is_sorted(plans, {}, place)) std::ranges::stable_sort(plans, {}, place);
+  Packing packing;
+  auto& orders = packing.orders;
+  boost::unordered_flat_set<ResultKey> seen(plans.size());
+  for (Plan& plan : plans) {
+    if (!seen.insert(ResultKey::of(plan)).second) continue;
+    if (orders.empty() || orders.back()->end + plan.bytes() > segment_bytes) {
+      orders.push_back(std::make_unique<Order>(Order{snapshot}));
+    }
+    Order& order = *orders.back();
+    order.offsets.push_back(round_up(order.end, kTensorAlignment));
+    order.end = order.offsets.back() + plan.bytes();
+    order.plans.push_back(std::move(plan));
+  }
+  for (const auto& order : orders) {
+    packing.bytes = std::min<std::uint64_t>(packing.bytes + order->segment_size(), INT64_MAX);
+  }
+  return packing;
+}
+
+std::vector<Plan> with_neighbours(const Snapshot& snapshot, const Plan& plan, std::uint64_t room,
+                                  const std::function<bool(const Plan&)>& is_cached) {
+  const Index& index = snapshot.index();
+  const std::optional<DType> dtype =
+      plan.dtype == plan.entry->dtype ? std::nullopt : std::optional(plan.dtype);
+  std::vector<Plan> plans{plan};
+  for (const int direction : {1, -1}) {
+    for (std::uint32_t place = index.place(plan.number) + direction; place < index.size();
+         place += direction) {
+      Plan next = neighbour_plan(index, index.in_file_order()[place], dtype);
+      const std::uint64_t bytes = round_up(next.bytes(), kTensorAlignment);
+      // What needs unpacking can fail, and must not take a sound tensor with it.
+      const bool is_risky = next.entry->unpacker && next.entry->unpacker != plan.entry->unpacker;
+      if (bytes > std::min(room, snapshot.grain().neighbour) || is_risky ||
+          next.entry->file != plan.entry->file || is_cached(next)) {
+        break;
+      }
+      room -= bytes;
+      if (bytes > 0) plans.push_back(std::move(next));
+    }
+  }
+  return plans;
+}
+
+}  // namespace tensord

@@ -1,0 +1,49 @@
+// Which results go into which segment, and where.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "store/cache/segment.h"
+
+namespace tensord {
+
+/// Tells the results of one version apart. Aliases share theirs.
+struct ResultKey {
+  std::uint32_t number;
+  DType dtype;
+  std::string selection{};
+
+  static ResultKey of(const Plan& plan) {
+    return {plan.number, plan.dtype, plan.cut ? plan.cut->selection.key() : ""};
+  }
+
+  bool operator==(const ResultKey&) const = default;
+
+  friend std::size_t hash_value(const ResultKey& key) {
+    const std::size_t whole = std::size_t{key.number} << 8 | static_cast<std::size_t>(key.dtype);
+    return key.selection.empty() ? whole : whole ^ std::hash<std::string>()(key.selection);
+  }
+};
+
+struct Packing {
+  /// One for each segment.
+  std::vector<std::unique_ptr<Order>> orders;
+  /// What the segments take from the budget.
+  std::uint64_t bytes = 0;
+};
+
+/// Lays results out once each, in the order of their sources, in segments of at most
+/// `segment_bytes` or of one result.
+Packing pack(const std::shared_ptr<const Snapshot>& snapshot, std::vector<Plan> plans,
+             std::uint64_t segment_bytes);
+
+/// `plan`, which is of a whole tensor, and up to `room` bytes of the small tensors next to it in
+/// its file. They stop at one that `is_cached`.
+std::vector<Plan> with_neighbours(const Snapshot& snapshot, const Plan& plan, std::uint64_t room,
+                                  const std::function<bool(const Plan&)>& is_cached);
+
+}  // namespace tensord

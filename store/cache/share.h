@@ -1,0 +1,24 @@
+// How results get to a worker that can map them. Those for any other go through stream.h.
+#pragma once
+
+#include <vector>
+
+#include "store/cache/cache.h"
+
+namespace tensord {
+
+/// Where a worker finds a result: in a segment, in a direct file or, if it is empty, nowhere.
+struct Shared {
+  Placement placement{};
+  const MappedFile* file = nullptr;
+};
+
+/// A place for each of `plans`. It builds what the cache lacks, and reads in what is direct.
+std::vector<Shared> share(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache,
+                          const std::vector<Plan>& plans, const Watch& watch);
+
+/// Does what share does, for workers that come later. Returns the size of the results.
+std::uint64_t warm(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache,
+                   const std::vector<Plan>& plans, const Watch& watch);
+
+}  // namespace tensord

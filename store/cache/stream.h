@@ -1,0 +1,24 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "store/cache/cache.h"
+
+namespace tensord {
+
+/// Bytes that stay as they are for as long as `owner` is kept.
+struct Chunk {
+  Bytes bytes{};
+  std::shared_ptr<const void> owner{};
+};
+
+/// The most bytes in a chunk, give or take a block.
+inline constexpr std::uint64_t kChunkBytes = 1 << 20;
+
+/// Emits the bytes of `parts`, one part after another, in chunks of whole blocks. It adds nothing
+/// to the cache, but points into it where the bytes are already there.
+void stream(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache, std::vector<Part> parts,
+            const Poll& poll, const std::function<void(Chunk)>& emit);
+
+}  // namespace tensord

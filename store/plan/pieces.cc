@@ -1,0 +1,31 @@
+#include "store/plan/pieces.h"
+
+#include <algorithm>
+
+namespace tensord {
+
+std::vector<Part> Pieces::next() {
+  std::vector<Part> piece;
+  std::uint64_t line = 0;
+  for (; !parts_.empty(); parts_ = parts_.subspan(1), taken_ = 0) {
+    const Part& part = parts_[0];
+    if (part.count == 0) continue;
+    const DTypeInfo& type = info(part.plan->dtype);
+    const std::uint64_t offset = part.offset + byte_size(part.plan->dtype, taken_);
+    if (piece.empty()) line = round_up(offset + type.block_bytes, grain_);
+    const std::int64_t fits =
+        (line - std::min(line, offset)) / type.block_bytes * type.block_length;
+    const std::int64_t count = std::min(fits, part.count - taken_);
+    if (count > 0) piece.push_back({part.plan, part.first + taken_, count, offset});
+    taken_ += count;
+    if (taken_ < part.count) break;
+  }
+  return piece;
+}
+
+std::uint64_t end_offset(Parts parts) {
+  if (parts.empty()) return 0;
+  return parts.back().offset + byte_size(parts.back().plan->dtype, parts.back().count);
+}
+
+}  // namespace tensord

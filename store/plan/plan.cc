@@ -1,0 +1,129 @@
+#include "store/plan/plan.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+
+#include "store/base/fail.h"
+#include "store/base/text.h"
+#include "store/tensor/convert.h"
+
+namespace tensord {
+namespace {
+
+bool is_target(DType dtype) {
+  return dtype == DType::f32 || dtype == DType::f16 || dtype == DType::bf16;
+}
+
+bool can_cast(const Entry& entry, DType dtype) {
+  return can_convert(entry.dtype, dtype) || (entry.affine && is_target(dtype));
+}
+
+Plan plan_entry(const Index& index, std::uint32_t number, std::optional<DType> dtype,
+                const Slice& slice, const std::optional<Shard>& shard) {
+  const Entry& entry = index[number];
+  Plan plan{&entry, index.original(number), dtype.value_or(entry.dtype)};
+  try {
+    if (!can_cast(entry, plan.dtype)) {
+      if (!is_target(plan.dtype)) {
+        fail(ErrorCode::invalid_argument, "ask for f32, f16, bf16 or the stored {}, not for {}",
+             to_string(entry.dtype), to_string(plan.dtype));
+      }
+      fail(ErrorCode::unsupported, "{} cannot be decoded to {}. It can be had as stored.",
+           to_string(entry.dtype), to_string(plan.dtype));
+    }
+    if (shard && !slice.empty()) {
+      fail(ErrorCode::invalid_argument, "ask for a slice or for a shard, not both");
+    }
+    if (shard || !slice.empty()) {
+      Selection selection = shard ? Selection(entry.shape, *shard) : Selection(entry.shape, slice);
+      if (!selection.keeps_blocks(info(plan.dtype).block_length)) {
+        fail(ErrorCode::invalid_argument,
+             "the slice cuts through {}'s blocks of {}. Align it, or ask for f32, f16 or bf16.",
+             to_string(plan.dtype), info(plan.dtype).block_length);
+      }
+      if (selection.shape() != entry.shape) {
+        plan.cut = std::make_shared<const Cut>(Cut{slice, shard, std::move(selection)});
+      }
+    }
+  } catch (const Error& error) {
+    fail(error.code(), "{}: {}", quote(entry.name), error.what());
+  }
+  plan.elements = element_count(plan.shape());
+  return plan;
+}
+
+bool is_onnx_helper(const std::string& name) {
+  return name.starts_with('/') || name.find("Constant") != std::string::npos ||
+         name.find("Unsqueeze") != std::string::npos;
+}
+
+}  // namespace
+
+std::optional<std::uint64_t> Plan::verbatim_offset() const {
+  if (dtype != entry->dtype || !flat_start() || entry->unpacker || !entry->strides.empty() ||
+      entry->big_endian || entry->negate || entry->conjugate) {
+    return std::nullopt;
+  }
+  return entry->offset + byte_size(dtype, *flat_start());
+}
+
+Plan make_plan(const Index& index, const Request& request) {
+  return plan_entry(index, index.number_of(request.name), request.dtype, request.slice,
+                    request.shard);
+}
+
+bool passes(const Filter& filter, const std::string& name) {
+  const auto hit = [&](const std::string& glob) { return matches(glob, name); };
+  return (filter.include.empty() || std::ranges::any_of(filter.include, hit)) &&
+         std::ranges::none_of(filter.exclude, hit) &&
+         !(filter.drop_onnx_helpers && is_onnx_helper(name));
+}
+
+std::vector<Plan> make_plans(const Index& index, const Filter& filter) {
+  if (filter.dtype && !is_target(*filter.dtype)) {
+    fail(ErrorCode::invalid_argument, "a batch can be cast to f32, f16 or bf16, not to {}",
+         to_string(*filter.dtype));
+  }
+  std::vector<Plan> plans;
+  plans.reserve(index.size());
+  for (std::uint32_t number = 0; number < index.size(); ++number) {
+    const Entry& entry = index[number];
+    if (!passes(filter, entry.name)) continue;
+    const auto rule = std::ranges::find_if(
+        filter.shards, [&](const ShardRule& r) { return matches(r.glob, entry.name); });
+    const bool cast = filter.cast_integers || is_weight(entry.dtype);
+    plans.push_back(
+        plan_entry(index, number, cast ? filter.dtype : std::nullopt, {},
+                   rule == filter.shards.end() ? std::nullopt : std::optional(rule->shard)));
+  }
+  return plans;
+}
+
+std::vector<Part> whole_parts(const std::vector<Plan>& plans) {
+  std::vector<Part> parts;
+  parts.reserve(plans.size());
+  for (const Plan& plan : plans) parts.push_back({&plan, 0, plan.elements});
+  return parts;
+}
+
+Plan neighbour_plan(const Index& index, std::uint32_t number, std::optional<DType> dtype) {
+  const bool cast = dtype && is_weight(index[number].dtype) && can_cast(index[number], *dtype);
+  return plan_entry(index, number, cast ? dtype : std::nullopt, {}, std::nullopt);
+}
+
+Plan narrowed(Plan plan) {
+  const DType stored = plan.entry->dtype;
+  const std::int64_t block = info(stored).block_length;
+  if (can_convert(stored, plan.dtype) && (!plan.cut || plan.cut->selection.keeps_blocks(block)) &&
+      byte_size(stored, plan.elements) < plan.bytes()) {
+    plan.dtype = stored;
+  }
+  return plan;
+}
+
+bool matches(const std::string& glob, const std::string& name) {
+  return glob == name || fnmatch(glob.c_str(), name.c_str(), 0) == 0;
+}
+
+}  // namespace tensord

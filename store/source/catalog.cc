@@ -1,0 +1,227 @@
+#include "store/source/catalog.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "store/base/fail.h"
+#include "store/base/text.h"
+
+namespace tensord {
+namespace {
+
+std::size_t file_count(const Snapshot& snapshot) {
+  return std::max<std::size_t>(snapshot.files().size(), 1);
+}
+
+[[noreturn]] void refuse_gone(const std::string& name, const std::string& version,
+                              const std::string& now) {
+  fail(ErrorCode::changed, "{} changed, reopen the checkpoint: version {} is gone. {}", quote(name),
+       quote(version), now);
+}
+
+}  // namespace
+
+bool Catalog::Record::is_named() const {
+  return std::ranges::any_of(names, [](const auto& name) { return name.second; });
+}
+
+Catalog::Catalog(std::vector<std::unique_ptr<Source>> sources, std::size_t max_files,
+                 OnGone on_gone)
+    : sources_(std::move(sources)),
+      max_files_(max_files),
+      on_gone_(std::move(on_gone)),
+      close_at_(max_files) {}
+
+std::string Catalog::resolve(const std::string& name) const {
+  const std::lock_guard lock(mutex_);
+  const auto alias = aliases_.find(name);
+  return alias == aliases_.end() ? name : alias->second;
+}
+
+std::shared_ptr<const Snapshot> Catalog::find(const std::string& name, const std::string& version) {
+  const std::lock_guard lock(mutex_);
+  const auto found = records_.find(version);
+  if (found == records_.end() || !found->second.names.contains(name)) return nullptr;
+  found->second.last_use = ++clock_;
+  return found->second.snapshot;
+}
+
+Opened Catalog::ask_sources(const std::string& name, const std::string& version,
+                            const Lookup& lookup) {
+  for (std::size_t i = 0;; ++i) {
+    try {
+      return sources_.at(i)->open(name, version, lookup);
+    } catch (const Error& error) {
+      if (i + 1 == sources_.size() || !is_absent(error)) throw;
+    }
+  }
+}
+
+Opened Catalog::open(const std::string& given, const std::string& version, const Lookup& lookup) {
+  const std::string name = resolve(given);
+  if (auto snapshot = lookup.variant.empty() ? find(name, version) : nullptr) {
+    return {name, std::move(snapshot)};
+  }
+  Opened opened;
+  try {
+    opened = ask_sources(name, version, lookup);
+  } catch (const Error& error) {
+    if (!version.empty() && error.code() == ErrorCode::bad_checkpoint)
+      refuse_gone(given, version, error.what());
+    throw;
+  }
+  const std::string& found = opened.snapshot->version();
+  remember(opened, version.empty());
+  if (version.empty() || version == found) return opened;
+  if (auto snapshot = find(opened.name, version)) return {opened.name, std::move(snapshot)};
+  if (version == layout_part(found)) {
+    fail(ErrorCode::invalid_argument,
+         "{} is half of a version, which cannot tell two sets of weights apart. Pass all of it.",
+         quote(version));
+  }
+  refuse_gone(given, version, "It is now " + found + ".");
+}
+
+void Catalog::remember(const Opened& opened, bool is_current) {
+  const std::string& version = opened.snapshot->version();
+  std::vector<Record> closed;  // Their files close after the lock is released.
+  const std::lock_guard lock(mutex_);
+  Record& record = records_[version];
+  if (!record.snapshot) open_files_ += file_count(*opened.snapshot);
+  // A version comes back as a new snapshot after an I/O error.
+  closed.emplace_back().snapshot = std::exchange(record.snapshot, opened.snapshot);
+  record.last_use = ++clock_;
+  const auto [current, is_first] = current_versions_.try_emplace(opened.name, version);
+  if (is_current && current->second != version) {
+    Record& earlier = records_.at(current->second);
+    earlier.names[opened.name] = false;
+    record.loaded |= earlier.loaded;
+    current->second = version;
+  }
+  record.names[opened.name] = current->second == version;
+  if (open_files_ > close_at_) close_idle(closed);
+}
+
+Catalog::Record Catalog::take(Records::iterator record) {
+  for (const auto& [name, is_current] : record->second.names) {
+    if (is_current) current_versions_.erase(name);
+  }
+  open_files_ -= file_count(*record->second.snapshot);
+  return std::move(records_.extract(record).mapped());
+}
+
+void Catalog::close_idle(std::vector<Record>& closed) {
+  std::vector<Records::iterator> idle;
+  for (auto it = records_.begin(); it != records_.end(); ++it) {
+    if (!it->second.loaded && it->second.is_idle()) idle.push_back(it);
+  }
+  std::ranges::sort(idle, {}, [](Records::iterator it) { return it->second.last_use; });
+  // Closing a quarter at a time spreads the cost of this search over many opens.
+  const std::size_t slack = max_files_ / 4;
+  for (const Records::iterator record : idle) {
+    if (open_files_ + slack > max_files_) closed.push_back(take(record));
+  }
+  close_at_ = std::max(max_files_, open_files_ + slack);
+}
+
+Fd Catalog::hold(const Opened& opened, HolderId holder) {
+  const std::lock_guard lock(mutex_);
+  const auto record = records_.find(opened.snapshot->version());
+  if (record == records_.end()) {
+    fail(ErrorCode::changed, "{} changed, reopen the checkpoint", quote(opened.name));
+  }
+  Fd& holds = record->second.holds;
+  if (!holds) {
+    holds = make_memory_file("tensord-version", 1);
+    seal(holds);
+  }
+  return lend(holds, holder);
+}
+
+void Catalog::load(const Opened& opened, const std::string& alias) {
+  const std::lock_guard lock(mutex_);
+  if (const auto record = records_.find(opened.snapshot->version()); record != records_.end()) {
+    record->second.loaded = true;
+  }
+  if (!alias.empty()) aliases_[alias] = opened.name;
+}
+
+std::vector<std::string> Catalog::unload(const std::string& given, const Lookup& lookup) {
+  std::string name = resolve(given);
+  if (name == given) name = open(given, "", lookup).name;
+  std::vector<std::string> versions;
+  std::vector<Record> closed;
+  const std::lock_guard lock(mutex_);
+  std::erase_if(aliases_, [&](const auto& alias) { return alias.second == name; });
+  for (auto it = records_.begin(); it != records_.end();) {
+    const auto record = it++;
+    if (!record->second.names.contains(name)) continue;
+    versions.push_back(record->second.snapshot->content_key());
+    record->second.loaded = false;
+    if (record->second.is_idle()) closed.push_back(take(record));
+  }
+  return versions;
+}
+
+std::size_t Catalog::size() const {
+  const std::lock_guard lock(mutex_);
+  return records_.size();
+}
+
+std::vector<Catalog::Listing> Catalog::open_checkpoints() const {
+  std::vector<Listing> all;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [version, record] : records_) {
+    Listing& listing = all.emplace_back();
+    listing.opened = {record.names.begin()->first, record.snapshot};
+    if (record.holds) listing.holders = holders(record.holds);
+    for (const auto& [alias, name] : aliases_) {
+      const auto named = record.names.find(name);
+      if (named != record.names.end() && named->second) listing.aliases.push_back(alias);
+    }
+  }
+  std::ranges::stable_sort(all, {}, [](const Listing& listing) { return listing.opened.name; });
+  return all;
+}
+
+std::vector<std::string> Catalog::list(const Lookup& lookup) const {
+  std::set<std::string> names;
+  for (const auto& source : sources_) {
+    for (std::string& name : source->list(lookup)) names.insert(std::move(name));
+  }
+  const std::lock_guard lock(mutex_);
+  for (const auto& [alias, name] : aliases_) names.insert(alias);
+  return {names.begin(), names.end()};
+}
+
+void Catalog::sweep() {
+  for (std::string version;;) {
+    std::optional<Record> closed;
+    std::unique_lock lock(mutex_);
+    auto record = records_.upper_bound(version);
+    if (record == records_.end()) return;
+    version = record->first;
+    if (std::exchange(record->second.sweeping, true)) continue;
+    std::shared_ptr<const Snapshot> snapshot = record->second.snapshot;
+    lock.unlock();
+    const Snapshot::State state = snapshot->state();
+    lock.lock();
+    record = records_.find(version);
+    if (record != records_.end()) record->second.sweeping = false;
+    if (record != records_.end() && record->second.snapshot == snapshot) {
+      snapshot.reset();
+      const bool is_outdated = state == Snapshot::State::outdated || !record->second.is_named();
+      if (state == Snapshot::State::broken || (is_outdated && record->second.is_idle())) {
+        closed = take(record);
+      }
+    }
+    const auto shares_results = [&](const auto& other) {
+      return other.second.snapshot->content_key() == closed->snapshot->content_key();
+    };
+    const bool is_gone = closed && std::ranges::none_of(records_, shares_results);
+    lock.unlock();
+    if (is_gone) on_gone_(closed->snapshot->content_key());
+  }
+}
+
+}  // namespace tensord

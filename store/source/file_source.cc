@@ -1,0 +1,130 @@
+#include "store/source/file_source.h"
+
+#include <algorithm>
+
+#include "store/base/fail.h"
+#include "store/base/text.h"
+#include "store/base/wait.h"
+#include "store/format/folder.h"
+#include "store/format/format.h"
+#include "store/format/shard_index.h"
+
+namespace tensord {
+namespace {
+
+/// Empty unless the folder has a config.json that the daemon may read.
+std::string config_of(const Roots& roots, const Location& folder, const Names& files) try {
+  constexpr std::uintmax_t kMaxBytes = 16 << 20;
+  if (std::ranges::find(files, "config.json") == files.end()) return {};
+  const Location config = roots.locate_beside(folder, "config.json");
+  std::error_code ignored;
+  const bool fits = std::filesystem::file_size(config.handle.proc_path(), ignored) <= kMaxBytes;
+  return fits ? read_file(config.handle.proc_path()) : "";
+} catch (const Error& error) {
+  if (error.code() != ErrorCode::bad_checkpoint && error.code() != ErrorCode::permission_denied)
+    throw;
+  return {};
+}
+
+/// Whether `name` in `folder` is a folder, or a link to one, for whose files `wanted` holds.
+bool is_subfolder_with(const Roots& roots, const Location& folder, const std::string& name,
+                       const std::function<bool(const Names&)>& wanted) try {
+  const Location inner = roots.locate_beside(folder, name);
+  return inner.is_folder && wanted(read_folder(inner.handle.proc_path()).files);
+} catch (const Error&) {
+  return false;
+}
+
+}  // namespace
+
+Member FileSource::map(const Location& location, const std::string& name) {
+  if (location.is_folder) fail(ErrorCode::bad_checkpoint, "{} is a folder", quote(name));
+  return {name, files_.map(location.handle, location.path), location.direct};
+}
+
+std::string FileSource::main_file_of(const Location& folder, const std::string& variant) {
+  const FolderEntries listing = read_folder(folder.handle.proc_path());
+  if (listing.error) fail_system("cannot list the folder", listing.error.value());
+  const auto is_checkpoint = [&](const std::string& name) {
+    try {
+      const Member member = map(roots_.locate_beside(folder, name), name);
+      // Logs and chat templates start with a brace, as a shard index does.
+      return recognise(member.file->bytes()) != nullptr &&
+             (!is_shard_index(member.file->bytes()) || has_checkpoint_extension(name));
+    } catch (const Error&) {
+      // Left out, a checkpoint that is being written would make another look like the only one.
+      return has_checkpoint_extension(name);
+    }
+  };
+  const auto subfolders = [&](const auto& wanted) {
+    Names names = listing.folders;
+    names.insert(names.end(), listing.files.begin(), listing.files.end());
+    std::erase_if(names, [&](const std::string& name) {
+      return name.starts_with('.') || !is_subfolder_with(roots_, folder, name, wanted);
+    });
+    return names;
+  };
+  return choose_main_file(
+      {listing.files, is_checkpoint, config_of(roots_, folder, listing.files), subfolders},
+      variant);
+}
+
+Member FileSource::map_shard(const Location& main, const std::string& name) try {
+  return map(roots_.locate_beside(main, name), name);
+} catch (const Error& error) {
+  const Names others = other_split(name, read_folder(main.path.parent_path()).files);
+  if (others.empty()) throw;
+  fail(error.code(),
+       "it names {}, but the folder holds another split of the model: {}. Are the files of two "
+       "saves?",
+       quote(name), quote_some(others));
+}
+
+std::shared_ptr<const Snapshot> FileSource::snapshot_of(const Location& location,
+                                                        const Poll& poll) {
+  const Member main = map(location, location.path.filename());
+  const std::uint64_t id = main.file->id();
+  const OpenMember open_sibling = [&](const std::string& name) {
+    return map_shard(location, name);
+  };
+
+  std::vector<std::shared_ptr<const FileSnapshot>> candidates;
+  const auto turn = turns_.take(id, poll);
+  std::unique_lock lock(mutex_);
+  for (auto [it, end] = snapshots_.equal_range(id); it != end; ++it) {
+    if (auto snapshot = it->second.lock()) candidates.push_back(std::move(snapshot));
+  }
+  lock.unlock();
+  for (const auto& candidate : candidates) {
+    if (candidate->is_made_of(main, open_sibling)) return candidate;
+  }
+  auto snapshot = std::make_shared<const FileSnapshot>(main, open_sibling);
+  lock.lock();
+  snapshots_.emplace(id, snapshot);
+  snapshots_.prune();
+  return snapshot;
+}
+
+Opened FileSource::open(const std::string& name, const std::string& /*version*/,
+                        const Lookup& lookup) {
+  Location location = roots_.locate(name);
+  std::string path = location.path;
+  std::filesystem::path shown = name;
+  try {
+    if (location.is_folder) {
+      const std::string main = main_file_of(location, lookup.variant);
+      location = roots_.locate_beside(location, main);
+      shown /= main;
+      // The file's own path needs no variant in later calls.
+      if (!lookup.variant.empty()) path = location.path;
+    } else if (!lookup.variant.empty()) {
+      fail(ErrorCode::invalid_argument, "it is a file, and only a folder has variants such as {}",
+           quote(lookup.variant));
+    }
+    return {as_utf8(path), snapshot_of(location, lookup.poll)};
+  } catch (const Error& error) {
+    fail(error.code(), "{}: {}", printable(shown.native()), error.what());
+  }
+}
+
+}  // namespace tensord

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "store/base/wait.h"
+#include "store/source/file_snapshot.h"
+#include "store/source/roots.h"
+
+namespace tensord {
+
+/// The checkpoints under the roots.
+class FileSource final : public Source {
+ public:
+  explicit FileSource(Roots roots) : roots_(std::move(roots)) {}
+
+  Opened open(const std::string& name, const std::string& version, const Lookup& lookup) override;
+  std::vector<std::string> list(const Lookup& /*lookup*/) override { return roots_.list(); }
+
+ private:
+  std::string main_file_of(const Location& folder, const std::string& variant);
+  Member map_shard(const Location& main, const std::string& name);
+  Member map(const Location& location, const std::string& name);
+  std::shared_ptr<const Snapshot> snapshot_of(const Location& main, const Poll& poll);
+
+  Roots roots_;
+  FileTable files_;
+
+  std::mutex mutex_;
+  /// By the id of the main file. One shard index can lead to other shards in each folder it is in.
+  WeakMap<std::multimap<std::uint64_t, std::weak_ptr<const FileSnapshot>>> snapshots_;
+  /// At reading an index, by the same id.
+  Turns<std::uint64_t> turns_;
+};
+
+}  // namespace tensord

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "store/base/weak_map.h"
+#include "store/format/index.h"
+#include "store/os/fault_guard.h"
+#include "store/os/fd.h"
+#include "store/os/mapping.h"
+
+namespace tensord {
+
+/// A network file system answers from its attribute cache, unless it is told to ask its server.
+enum class Ask { cache, server };
+
+/// What tells one state of a file from the next.
+struct FileStamp {
+  std::uint64_t device = 0;
+  std::uint64_t inode = 0;
+  std::uint64_t size = 0;
+  std::uint64_t links = 0;
+  std::int64_t modified_ns = 0;
+  std::int64_t changed_ns = 0;
+
+  /// Nothing, with errno set, if the file system gives an error.
+  static std::optional<FileStamp> of(const Fd& file, Ask ask);
+};
+
+/// One version of a file, mapped read-only. Reading it never crashes, but the bytes count only if
+/// check() passes afterwards.
+class MappedFile {
+ public:
+  enum class Health { intact, deleted, changed, unreadable };
+
+  /// `handle` may be an O_PATH descriptor. Throws if another process is writing the file.
+  MappedFile(const Fd& handle, std::string path);
+
+  const std::string& path() const { return path_; }
+  const Fd& descriptor() const { return file_; }
+  const Mapping& mapping() const { return mapping_; }
+  Bytes bytes() const { return mapping_.bytes(); }
+  /// As it was at open.
+  const FileStamp& stamp() const { return stamp_; }
+  /// See file_system_identity.
+  const std::string& file_system() const { return file_system_; }
+
+  /// Unlike that of any other file or segment, of this daemon or another.
+  std::uint64_t id() const { return id_; }
+
+  /// Whether a byte is surely in the page cache. It never waits on the disk.
+  bool is_resident(std::uint64_t offset) const;
+
+  /// How much of the file is in the page cache, estimated from a sample if the file is large.
+  /// Of a file that this user could not write, the kernel says that all is.
+  std::uint64_t resident_bytes() const;
+
+  /// Asks the file system. `changed` and `unreadable` are final.
+  Health health(Ask ask) const;
+
+  /// Throws unless all that has been read so far is the version that was opened.
+  void check(Ask ask) const;
+
+ private:
+  bool is_in_core(std::uint64_t offset) const;
+
+  std::string path_;
+  Fd file_;
+  FileStamp stamp_;
+  std::string file_system_;
+  Mapping mapping_;
+  FaultGuard guard_;
+  std::uint64_t id_;
+  bool is_own_;
+
+  mutable std::mutex mutex_;
+  mutable FileStamp latest_;
+  mutable bool changed_ = false;
+};
+
+/// Keeps one mapping for each version of a file, however many paths and checkpoints lead to it.
+class FileTable {
+ public:
+  std::shared_ptr<const MappedFile> map(const Fd& handle, const std::string& path);
+
+ private:
+  std::mutex mutex_;
+  WeakMap<std::map<std::pair<std::uint64_t, std::uint64_t>, std::weak_ptr<const MappedFile>>>
+      files_;
+};
+
+}  // namespace tensord
