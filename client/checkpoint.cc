@@ -4,6 +4,7 @@
 #include "client/checkpoint_state.h"
 #include "store/base/fail.h"
 #include "store/base/text.h"
+#include "store/format/index.h"
 
 namespace tensord {
 

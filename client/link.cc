@@ -6,6 +6,7 @@
 
 #include "store/base/fail.h"
 #include "store/base/text.h"
+#include "store/format/index.h"
 #include "store/base/wait.h"
 #include "store/os/mapping.h"
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "proto/messages.h"
-#include "store/format/index.h"
+#include "store/base/bytes.h"
 
 namespace tensord {
 

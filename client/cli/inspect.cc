@@ -5,7 +5,6 @@
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
 #include "store/base/text.h"
-#include "store/plan/plan.h"
 
 namespace tensord::cli {
 namespace {

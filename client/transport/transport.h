@@ -8,7 +8,8 @@
 
 #include "proto/frame.h"
 #include "proto/method.h"
-#include "store/format/index.h"
+#include "store/base/bytes.h"
+#include "store/base/wait.h"
 #include "tensord/options.h"
 
 namespace tensord {

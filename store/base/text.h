@@ -25,6 +25,9 @@ std::string lower_case(std::string_view text);
 /// `text` without a leading byte-order mark and without white space at either end.
 std::string_view trim(std::string_view text);
 
+/// Whether `name` matches a shell pattern, in which `*` matches dots too.
+bool matches(const std::string& glob, const std::string& name);
+
 /// "1.50 GiB"
 std::string human_bytes(std::uint64_t bytes);
 

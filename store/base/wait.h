@@ -1,3 +1,4 @@
+// Waiting that can be cancelled.
 #pragma once
 
 #include <chrono>
@@ -9,13 +10,16 @@
 
 namespace tensord {
 
+/// Long work calls this now and then. It throws if the work should stop.
+using Poll = std::function<void()>;
+
 /// How soon anything that waits notices a deadline, a cancellation or a caller that has gone.
 inline constexpr std::chrono::milliseconds kPollInterval{20};
 
 /// Waits until done(). Calls `poll`, which may throw, now and then, with the lock released.
 template <typename Done>
 void wait_polling(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
-                  const std::function<void()>& poll, const Done& done) {
+                  const Poll& poll, const Done& done) {
   while (!changed.wait_for(lock, kPollInterval, done)) {
     lock.unlock();
     poll();
@@ -41,7 +45,7 @@ template <typename Key>
 class Turns {
  public:
   /// Waits for the key's turn, which lasts as long as the result.
-  [[nodiscard]] auto take(const Key& key, const std::function<void()>& poll) {
+  [[nodiscard]] auto take(const Key& key, const Poll& poll) {
     std::unique_lock lock(mutex_);
     wait_polling(ended_, lock, poll, [&] { return !taken_.contains(key); });
     taken_.insert(key);

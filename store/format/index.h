@@ -11,17 +11,13 @@
 #include <string>
 #include <vector>
 
+#include "store/base/bytes.h"
+#include "store/base/wait.h"
 #include "store/tensor/selection.h"
 #include "tensord/dtype.h"
 #include "tensord/error.h"
 
 namespace tensord {
-
-using Bytes = std::span<const std::byte>;
-
-inline std::string_view as_text(Bytes bytes) {
-  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
-}
 
 inline constexpr std::size_t kMaxTensors = 1'000'000;
 inline constexpr std::size_t kMaxRank = 64;
@@ -73,9 +69,6 @@ struct SkippedEntry {
   std::string name;
   std::string reason;
 };
-
-/// Throws if the work that calls it should stop.
-using Poll = std::function<void()>;
 
 struct Contents {
   std::vector<Entry> entries;

@@ -5,20 +5,14 @@
 #include <memory>
 #include <span>
 
+#include "store/base/bytes.h"
+
 namespace tensord {
 
 inline constexpr std::uint64_t kHugePage = 2 << 20;
 
 /// Every tensor in a segment starts at a multiple of this.
 inline constexpr std::uint64_t kTensorAlignment = 64;
-
-constexpr std::uint64_t round_down(std::uint64_t value, std::uint64_t step) {
-  return value - value % step;
-}
-
-constexpr std::uint64_t round_up(std::uint64_t value, std::uint64_t step) {
-  return round_down(value + step - 1, step);
-}
 
 std::uint64_t page_size();
 

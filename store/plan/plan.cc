@@ -1,7 +1,5 @@
 #include "store/plan/plan.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 
 #include "store/base/fail.h"
@@ -120,10 +118,6 @@ Plan narrowed(Plan plan) {
     plan.dtype = stored;
   }
   return plan;
-}
-
-bool matches(const std::string& glob, const std::string& name) {
-  return glob == name || fnmatch(glob.c_str(), name.c_str(), 0) == 0;
 }
 
 }  // namespace tensord

@@ -64,7 +64,4 @@ Plan neighbour_plan(const Index& index, std::uint32_t number, std::optional<DTyp
 /// `plan` in the stored dtype, if that takes fewer bytes and convert() can finish the job.
 Plan narrowed(Plan plan);
 
-/// Whether `name` matches a shell pattern, in which `*` matches dots too.
-bool matches(const std::string& glob, const std::string& name);
-
 }  // namespace tensord
