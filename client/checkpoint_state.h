@@ -5,7 +5,6 @@
 #include <unordered_map>
 
 #include "client/link.h"
-#include "client/neighbours.h"
 #include "tensord/checkpoint.h"
 
 namespace tensord {
@@ -42,7 +41,6 @@ struct Checkpoint::State {
   const std::shared_ptr<Hold> hold;
   const v1::OpenReply& opened;
   std::vector<SourceFile> files;
-  Neighbours neighbours;
 
   Lazy<std::vector<std::string>> names;
   Lazy<Listing> listing;

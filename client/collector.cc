@@ -60,7 +60,6 @@ void Collector::map(const v1::FetchReply& reply, const Payload& payload) {
     add(std::move(tensor), mapper_->map({payload.descriptors[place], segment.id(), segment.size()},
                                         header.offset(), size, wish));
   }
-  if (!reply.segments().empty()) segment_ = *reply.segments().rbegin();
 }
 
 void Collector::receive(const v1::FetchReply& reply, const Payload& payload) {

@@ -22,9 +22,6 @@ class Collector {
 
   std::vector<Tensor> finish();
 
-  /// The last that was mapped.
-  const v1::FetchReply::Segment& segment() const { return segment_; }
-
  private:
   void add(TensorInfo tensor, std::shared_ptr<std::byte> data);
   void map(const v1::FetchReply& reply, const Payload& payload);
@@ -33,7 +30,6 @@ class Collector {
   Mapper* const mapper_;
   const bool read_only_;
   Receiver receiver_;
-  v1::FetchReply::Segment segment_;
   std::vector<Tensor> tensors_;
 };
 

@@ -9,8 +9,6 @@ namespace {
 
 struct Fetched {
   std::vector<Tensor> tensors;
-  /// The last that was mapped.
-  v1::FetchReply::Segment segment;
   std::vector<Skipped> skipped;
 };
 
@@ -49,19 +47,7 @@ Fetched fetch(Checkpoint::State& state, v1::FetchRequest& request, bool read_onl
     fail(ErrorCode::internal, "the daemon sent {} tensors of {}", tensors.size(),
          request.items_size());
   }
-  return {std::move(tensors), collector.segment(), std::move(skipped)};
-}
-
-/// Learns what else lies in the segment of the one tensor that `request` asks for.
-void list_neighbours(Checkpoint::State& state, v1::FetchRequest& request,
-                     const Neighbours::Wish& wish, const CallOptions& call) {
-  request.set_neighbours(true);
-  state.link->call<v1::FetchReply>(Method::fetch, request, call, [&](const auto& reply) {
-    if (reply.segments_size() != 1) return;
-    for (const auto& header : reply.tensors()) {
-      state.neighbours.add(describe(header), {reply.segments(0).id(), header.offset()}, wish);
-    }
-  });
+  return {std::move(tensors), std::move(skipped)};
 }
 
 v1::FetchRequest filtered(const Checkpoint::State& state, const Filter& filter) {
@@ -84,20 +70,12 @@ std::string describe_skipped(const std::string& checkpoint, const std::vector<Sk
 }
 
 Tensor Checkpoint::get(const std::string& name, const GetOptions& options) const {
-  Mapper& mapper = state_->link->mapper();
-  const Neighbours::Wish wish{options.dtype, options.read_only};
-  const bool is_plain = options.slice.empty() && !options.shard && options.version.empty();
-  if (auto tensor = is_plain ? state_->neighbours.take(mapper, name, wish) : std::nullopt) {
-    return std::move(*tensor);
-  }
   auto request = about<v1::FetchRequest>(state_->opened);
   if (!options.version.empty()) request.set_version(checked_text(options.version));
   write({name, options.dtype, options.slice, options.shard}, *request.add_items());
-  auto [tensors, segment, skipped] = fetch(*state_, request, options.read_only, options.call);
-  if (is_plain && state_->neighbours.count_get(mapper, segment.id(), segment.results(), wish)) {
-    list_neighbours(*state_, request, wish, options.call);
-  }
-  return std::move(tensors[0]);
+  const bool is_whole = options.slice.empty() && !options.shard;
+  request.set_use(is_whole ? v1::FetchRequest::RUN : v1::FetchRequest::LOOKUP);
+  return std::move(fetch(*state_, request, options.read_only, options.call).tensors[0]);
 }
 
 std::vector<Tensor> Checkpoint::get_many(std::span<const Request> requests,

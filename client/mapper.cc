@@ -53,7 +53,6 @@ struct Mapper::View : std::enable_shared_from_this<View> {
       fail(ErrorCode::internal, "the daemon placed a tensor outside its segment");
     }
     if (!read_only && !claim(offset, offset + size)) return nullptr;
-    ++tensors;
     return {shared_from_this(), &mapping.bytes()[offset]};
   }
 
@@ -62,8 +61,6 @@ struct Mapper::View : std::enable_shared_from_this<View> {
   std::function<void()> on_release;
   std::shared_ptr<const void> counted_in;
   std::map<std::uint64_t, std::uint64_t> claimed;  ///< From begin to end.
-  std::uint64_t tensors = 0;
-  bool is_marked = false;
 };
 
 std::shared_ptr<Mapper::View> Mapper::newest(std::uint64_t segment, bool read_only) const {
@@ -97,19 +94,6 @@ std::shared_ptr<std::byte> Mapper::map(const Segment& segment, std::uint64_t off
   views_[{segment.id, wish.read_only}] = view;
   views_.prune();
   return view->take(offset, size);
-}
-
-std::shared_ptr<std::byte> Mapper::take_mapped(std::uint64_t segment, std::uint64_t offset,
-                                               std::uint64_t size, bool read_only) {
-  const std::lock_guard lock(mutex_);
-  const auto view = newest(segment, read_only);
-  return view ? view->take(offset, size) : nullptr;
-}
-
-bool Mapper::mark_if_busy(std::uint64_t segment, bool read_only, std::uint64_t tensors) {
-  const std::lock_guard lock(mutex_);
-  const auto view = newest(segment, read_only);
-  return view && view->tensors >= tensors && !std::exchange(view->is_marked, true);
 }
 
 }  // namespace tensord

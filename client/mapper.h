@@ -37,13 +37,6 @@ class Mapper {
   std::shared_ptr<std::byte> map(const Segment& segment, std::uint64_t offset, std::uint64_t size,
                                  Wish wish);
 
-  /// What map would give if that needs no new mapping and no copy, or else null.
-  std::shared_ptr<std::byte> take_mapped(std::uint64_t segment, std::uint64_t offset,
-                                         std::uint64_t size, bool read_only);
-
-  /// True once for each mapping, when it has given out at least `tensors`.
-  bool mark_if_busy(std::uint64_t segment, bool read_only, std::uint64_t tensors);
-
  private:
   struct View;
 

@@ -33,22 +33,6 @@ std::vector<Plan> plans_of(const Opened& opened, const v1::FetchRequest& request
   });
 }
 
-void add_neighbours(const Call& call, const Snapshot& snapshot, const v1::FetchRequest& request,
-                    std::vector<Plan>& plans, std::vector<Shared>& shared) {
-  if (request.has_filter() || plans.size() != 1 || plans[0].cut) {
-    fail(ErrorCode::invalid_argument, "only one whole tensor can be asked for with its neighbours");
-  }
-  const std::shared_ptr<Segment> segment = shared[0].placement.segment;
-  if (!segment) return;
-  const bool is_cast = !request.items(0).dtype().empty();
-  for (const auto& [number, dtype, offset] : call.cache().neighbours(snapshot, plans[0])) {
-    const Entry& entry = snapshot.index()[number];
-    if (dtype != (is_cast ? plans[0].dtype : entry.dtype)) continue;
-    plans.push_back({&entry, number, dtype, element_count(entry.shape)});
-    shared.push_back({{segment, offset}});
-  }
-}
-
 /// Gathers the headers of a Fetch, with the descriptors that they refer to, into replies.
 class Headers {
  public:
@@ -87,7 +71,6 @@ class Headers {
       auto& added = *message_.add_segments();
       added.set_id(id);
       added.set_size(segment != nullptr ? segment->size() : shared.file->bytes().size());
-      if (segment != nullptr) added.set_results(segment->results());
       descriptors_.push_back(segment != nullptr ? lend(segment->file(), call_.caller.id)
                                                 : shared.file->descriptor().reopen());
     }
@@ -196,7 +179,6 @@ void fetch(Call& call, const v1::FetchRequest& request) {
     return fetch_bytes(call, opened, plans, request, headers);
   }
   std::vector<Shared> shared = share(opened.snapshot, call.cache(), plans, {call.poll});
-  if (request.neighbours()) add_neighbours(call, *opened.snapshot, request, plans, shared);
   for (std::size_t i = 0; i < plans.size(); ++i) {
     headers.add_shared(plans[i], shared[i]);
     call.served += plans[i].bytes();

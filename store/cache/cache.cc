@@ -263,18 +263,6 @@ std::optional<Placement> Cache::peek(const Snapshot& snapshot, const Plan& plan)
   return found;
 }
 
-std::vector<Cache::Neighbour> Cache::neighbours(const Snapshot& snapshot, const Plan& plan) const {
-  const std::lock_guard lock(mutex_);
-  const std::shared_ptr<Shelf> shelf = shelves_.at(snapshot.content_key()).lock();
-  std::vector<Neighbour> found;
-  for (const ResultKey& key : shelf->slots.at(ResultKey::of(plan)).resident->keys) {
-    if (key.selection.empty() && key.number != plan.number) {
-      found.push_back({key.number, key.dtype, shelf->slots.at(key).offset});
-    }
-  }
-  return found;
-}
-
 std::uint64_t Cache::evict(const std::string& version) {
   return evict_if([&](const Resident& resident) {
     return (version.empty() || resident.shelf->version == version) && resident.is_unused();

@@ -69,15 +69,6 @@ class Cache {
   /// The result, if it is ready.
   std::optional<Placement> peek(const Snapshot& snapshot, const Plan& plan);
 
-  struct Neighbour {
-    std::uint32_t number;
-    DType dtype;
-    std::uint64_t offset;
-  };
-
-  /// The other whole tensors in the segment of `plan`, a whole tensor whose placement is kept.
-  std::vector<Neighbour> neighbours(const Snapshot& snapshot, const Plan& plan) const;
-
   /// Evicts the unused segments of `version` or, if that is empty, all. Returns the bytes freed.
   std::uint64_t evict(const std::string& version);
 

@@ -29,10 +29,7 @@ std::uint64_t Order::segment_size() const {
 }
 
 Segment::Segment(std::unique_ptr<Order> order)
-    : id_(unique_id()),
-      size_(order->segment_size()),
-      results_(order->plans.size()),
-      order_(std::move(order)) {}
+    : id_(unique_id()), size_(order->segment_size()), order_(std::move(order)) {}
 
 std::unique_ptr<Order> Segment::take_order() {
   const std::lock_guard lock(mutex_);

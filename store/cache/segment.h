@@ -36,7 +36,6 @@ class Segment {
 
   std::uint64_t id() const { return id_; }
   std::uint64_t size() const { return size_; }
-  std::uint64_t results() const { return results_; }
   State state() const { return state_; }
 
   /// Null for all callers but the first, who must then publish or abandon the segment.
@@ -56,7 +55,6 @@ class Segment {
 
   const std::uint64_t id_;
   const std::uint64_t size_;
-  const std::uint64_t results_;
   Fd file_;
   std::uint64_t huge_bytes_ = 0;
 

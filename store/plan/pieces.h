@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "store/source/snapshot.h"
+#include "store/plan/plan.h"
 
 namespace tensord {
 

@@ -48,6 +48,8 @@ struct Part {
   std::uint64_t offset = 0;
 };
 
+using Parts = std::span<const Part>;
+
 Plan make_plan(const Index& index, const Request& request);
 
 bool passes(const Filter& filter, const std::string& name);

@@ -12,8 +12,6 @@
 
 namespace tensord {
 
-using Parts = std::span<const Part>;
-
 /// One version of a checkpoint: its index, and a way to its elements. Thread-safe.
 ///
 /// A reader calls prefetch, read, release and check, in that order. What read wrote may be used

@@ -13,7 +13,6 @@ tensord_test(daemon
   disk_test.cc
   memory_test.cc
   mount_test.cc
-  neighbours_test.cc
   operation_test.cc
   process_test.cc)
 target_link_libraries(daemon_test PRIVATE harness nlohmann_json::nlohmann_json)
