@@ -1,22 +1,31 @@
 """In place of `safetensors.torch`, and of `load_state_dict`."""
 
+import inspect
+import re
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from ._adoption import Adoption
 from ._checkpoint import Checkpoint
 from ._client import Client, Path
-from ._errors import InvalidArgumentError
-from ._frameworks import DTypeLike
+from ._deferred import CAST_TARGETS, TORCH_DTYPES, Recorder
+from ._errors import Error, InvalidArgumentError, PrivateCopyWarning
+from ._frameworks import DTypeLike, dtype_name
+from ._names import some
 from ._paths import open_path
-from ._request import Request
 from ._safe_open import Device, safe_open
+from ._state_dict import StateDict, state_dict_for
+from ._undo import Undo
 
 __all__ = ["IncompatibleKeys", "load_file", "load_into"]
 
-_CAST_TARGETS = (torch.float32, torch.float16, torch.bfloat16)
+_SIZE_MISMATCH = re.compile(
+    r"size mismatch for (\S+): copying a param with shape torch.Size\((.*?)\) from checkpoint, "
+    r"the shape in current model is torch.Size\((.*?)\)"
+)
 
 
 class IncompatibleKeys(NamedTuple):
@@ -44,101 +53,120 @@ def load_into(
     checkpoint: Path | Checkpoint,
     *,
     strict: bool = True,
+    prefix: str = "",
     dtype: DTypeLike = None,
     rename: Callable[[str], str] | None = None,
     read_only: bool = False,
     client: Client | None = None,
 ) -> IncompatibleKeys:
-    """Replaces a module's parameters and buffers with tensors in shared memory.
+    """Calls `module.load_state_dict`, which points the module's tensors into shared memory.
 
-    The module may be on the meta device. Tied weights stay tied, and the checkpoint needs only one
-    of their names. If this raises, the module is as it was. The parameters are new objects, so make
-    an optimiser afterwards.
+    The module's load hooks run, and its parameters and buffers stay the same objects, on the meta
+    device too. Tied weights stay tied, and the checkpoint needs only one of their names. A DTensor
+    gets this rank's part. If this raises, the module is as it was.
 
     Args:
         checkpoint: An open one, or a path as in `safe_open`.
-        strict: Raise if the module or the checkpoint has a name that the other lacks.
+        strict: Raise if the module or the checkpoint has a name that the other lacks. Otherwise,
+            warn if less than half of the module is loaded.
+        prefix: Load only the names that start so, such as "model.", and without it.
         dtype: f32, f16 or bf16 for every floating tensor. By default each keeps the module's dtype.
-        rename: From the module's name for a tensor to the checkpoint's.
+        rename: From the module's name for a tensor to the checkpoint's, after the prefix.
         read_only: As in `Checkpoint.get`: a write to a weight then kills the process.
         client: By default, `tensord.connect()`.
     """
-    checkpoint = open_path(checkpoint, client)
-    stored_name = rename or (lambda name: name)
-    slots = _slots(module)
-    unused = dict.fromkeys(checkpoint)
-    missing: list[str] = []
-    found: list[_Slot] = []
-    requests: list[Request] = []
-    for slot in slots:
-        present = [name for name in map(stored_name, slot.names) if name in checkpoint]
-        for name in present:
-            unused.pop(name, None)
-        if present:
-            found.append(slot)
-            requests.append(_request_for(slot.tensor, checkpoint, present[0], dtype))
-        else:
-            missing += slot.names
-    if strict and (missing or unused):
-        raise InvalidArgumentError(
-            f"{checkpoint.path} does not fit the module. Missing: {_some(missing)}. Unexpected: "
-            f"{_some(list(unused))}. Pass rename= to match the names, or strict=False."
+    floating = None if dtype is None else TORCH_DTYPES.get(dtype_name(dtype) or "")
+    if dtype is not None and floating not in CAST_TARGETS:
+        raise InvalidArgumentError(f"dtype= is f32, f16 or bf16, not {dtype!r}")
+    opened = open_path(checkpoint, client)
+    recorder = Recorder(read_only=read_only)
+    adoption = Adoption(module, recorder, floating)
+    state = state_dict_for(module, opened, recorder, prefix, rename, adoption.memory_of)
+    with Undo(module):
+        missing, unexpected = _run_loader(module, state, adoption, opened)
+        own = module.state_dict(keep_vars=True)
+        report = IncompatibleKeys(
+            [name for name in missing if not adoption.has_loaded(own.get(name))],
+            [name for name in unexpected if name not in state.optional] + state.left_out,
         )
-
-    tensors = checkpoint.get_many(requests, framework="torch", read_only=read_only)
-    state = {}
-    for slot, request, tensor in zip(found, requests, tensors, strict=True):
-        if request.dtype is None:
-            tensor = tensor.to(slot.tensor.dtype)
-        if isinstance(slot.tensor, torch.nn.Parameter):
-            tensor = torch.nn.Parameter(tensor, slot.tensor.requires_grad)
-        # `assign` takes a Parameter as it is, so one object under every name keeps the tie.
-        state.update(dict.fromkeys(slot.names, tensor))
-    module.load_state_dict(state, strict=False, assign=True)
-    _warn_of_empty_buffers(module, missing)
-    return IncompatibleKeys(missing, list(unused))
-
-
-class _Slot(NamedTuple):
-    """A tensor of a module's state. One that is tied has several names."""
-
-    tensor: torch.Tensor
-    names: list[str]
+        if strict and any(report):
+            raise InvalidArgumentError(
+                f"{opened.path} does not fit the module. Missing: {some(report.missing_keys)}. "
+                f"Unexpected: {some(report.unexpected_keys)}. Pass prefix= or rename= to match "
+                "the names, or strict=False."
+            )
+        state.clear()
+        adoption.flush()
+        recorder.finish()
+        # A warning may be set to raise.
+        _warn_if_mostly_missing(own, report, opened)
+        _warn_of_what_is_not_shared(module, report, recorder)
+    return report
 
 
-def _slots(module: torch.nn.Module) -> list[_Slot]:
-    slots: dict[int, _Slot] = {}
-    for name, value in module.state_dict(keep_vars=True).items():
-        if isinstance(value, torch.Tensor):
-            slots.setdefault(id(value), _Slot(value, [])).names.append(name)
-    return list(slots.values())
-
-
-def _request_for(
-    current: torch.Tensor, checkpoint: Checkpoint, name: str, dtype: DTypeLike
-) -> Request:
-    shape = checkpoint.info(name).shape
-    if shape != tuple(current.shape):
-        raise InvalidArgumentError(
-            f'{checkpoint.path}: "{name}" has the shape {list(shape)}, '
-            f"but the module expects {list(current.shape)}"
+def _run_loader(
+    module: torch.nn.Module, state: StateDict, adoption: Adoption, checkpoint: Checkpoint
+) -> IncompatibleKeys:
+    # An override of `load_state_dict` may take no `strict`, and may return nothing.
+    takes = inspect.signature(module.load_state_dict).parameters.values()
+    has_strict = any(each.name == "strict" or each.kind is each.VAR_KEYWORD for each in takes)
+    reports = [IncompatibleKeys([], [])]
+    watcher = torch.nn.Module.register_load_state_dict_post_hook(
+        module, lambda _, keys: reports.append(keys)
+    )
+    try:
+        with watcher, adoption, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*to a meta parameter in the current model")
+            returned = module.load_state_dict(state, **({"strict": False} if has_strict else {}))
+    except RuntimeError as error:
+        if isinstance(error, Error) or "in loading state_dict" not in str(error):
+            raise
+        reasons = _SIZE_MISMATCH.sub(
+            r'"\1" has the shape \2, but the module expects \3', str(error)
         )
-    if dtype is not None and current.is_floating_point():
-        return Request(name, dtype)
-    return Request(name, current.dtype if current.dtype in _CAST_TARGETS else None)
+        raise InvalidArgumentError(f"{checkpoint.path}: {reasons}") from None
+    finally:
+        adoption.recorder.check()
+    return IncompatibleKeys(*returned) if isinstance(returned, tuple) else reports[-1]
 
 
-def _warn_of_empty_buffers(module: torch.nn.Module, missing: list[str]) -> None:
-    empty = [name for name, b in module.named_buffers() if b.is_meta and name not in missing]
-    if empty:
+def _warn_if_mostly_missing(
+    own: dict[str, Any], report: IncompatibleKeys, checkpoint: Checkpoint
+) -> None:
+    sizes = {
+        id(tensor): tensor.numel() * tensor.element_size()
+        for tensor in own.values()
+        if isinstance(tensor, torch.Tensor) and not torch.nn.parameter.is_lazy(tensor)
+    }
+    total = sum(sizes.values())
+    missing = {id(own.get(name)) for name in report.missing_keys}
+    loaded = sum(size for key, size in sizes.items() if key not in missing)
+    if 2 * loaded < total:
         warnings.warn(
-            f"these buffers are not part of the module's state, and are still on the meta device: "
-            f"{_some(empty)}. Give them their values before the module runs.",
+            f"{checkpoint.path} has only {loaded:,} of the module's {total:,} bytes. Missing: "
+            f"{some(report.missing_keys)}. Unexpected: {some(report.unexpected_keys)}. If the "
+            "names differ, pass prefix= or rename=.",
             stacklevel=3,
         )
 
 
-def _some(names: list[str]) -> str:
-    shown = 8
-    more = f" and {len(names) - shown} more" if len(names) > shown else ""
-    return ", ".join(names[:shown]) + more or "none"
+def _warn_of_what_is_not_shared(
+    module: torch.nn.Module, report: IncompatibleKeys, recorder: Recorder
+) -> None:
+    missing = set(report.missing_keys)
+    parameters = [each for each in module.named_parameters() if each[0] not in missing]
+    buffers = [each for each in module.named_buffers() if each[0] not in missing]
+    if empty := [name for name, tensor in parameters + buffers if tensor.is_meta]:
+        warnings.warn(
+            f"these got no values from the checkpoint, and are still on the meta device: "
+            f"{some(empty)}. Give them their values before the module runs.",
+            stacklevel=3,
+        )
+    copies = recorder.private_sizes(parameters)
+    if total := sum(copies.values()):
+        warnings.warn(
+            f"{total:,} bytes of weights are private to this process: {some(copies)}. A load hook "
+            "computed them, or the daemon cannot give their dtype or their layout.",
+            PrivateCopyWarning,
+            stacklevel=3,
+        )
