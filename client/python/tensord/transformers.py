@@ -38,9 +38,7 @@ def from_pretrained(
         client: By default, `tensord.connect()`.
         options: As in `model_class.from_pretrained`. A dtype may also be "f32", "f16" or "bf16".
     """
-    if options.get("force_download"):
-        raise InvalidArgumentError("force_download= does not apply: nothing is downloaded")
-    options["local_files_only"] = True
+    _forbid_downloads(options)
     for option in options.keys() & {"dtype", "torch_dtype"}:
         options[option] = TORCH_DTYPES.get(dtype_name(options[option]) or "", options[option])
     load = _prepare(checkpoint, client, options)
@@ -61,6 +59,18 @@ def from_pretrained(
         )
     _warn_of_copies(result[0] if isinstance(result, tuple) else result, load)
     return result
+
+
+def _forbid_downloads(options: dict[str, Any]) -> None:
+    if options.get("force_download"):
+        raise InvalidArgumentError("force_download= does not apply: nothing is downloaded")
+    options["local_files_only"] = True
+    # The Auto classes look for an adapter with these arguments alone.
+    options["adapter_kwargs"] = {
+        "cache_dir": options.get("cache_dir"),
+        **(options.get("adapter_kwargs") or {}),
+        "local_files_only": True,
+    }
 
 
 def _prepare(

@@ -6,6 +6,7 @@ import shutil
 import threading
 
 import gguf
+import huggingface_hub.file_download
 import numpy as np
 import peft
 import pytest
@@ -188,11 +189,14 @@ def test_revisions_in_the_cache(daemon, root):
         from_pretrained(AutoModel, "someone/llama", force_download=True)
 
 
-def test_a_cached_pickle_is_not_sent_for_conversion(daemon, root, monkeypatch):
+def test_the_hub_is_asked_for_no_adapter_and_no_conversion(daemon, root, monkeypatch):
     repository = root / "models--someone--llama"
     pickle_weights(folder := save_llama(repository / "snapshots" / ("a" * 40)))
     (folder / "model.safetensors").unlink()
     asked = []
+    monkeypatch.setattr(
+        huggingface_hub.file_download, "get_hf_file_metadata", lambda **call: asked.append(call)
+    )
     monkeypatch.delenv("DISABLE_SAFETENSORS_CONVERSION", raising=False)
     monkeypatch.setattr(transformers.modeling_utils, "Thread", lambda **call: asked.append(call))
     model = from_pretrained(AutoModel, "someone/llama", revision="a" * 40, cache_dir=root)
