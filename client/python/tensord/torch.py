@@ -41,10 +41,13 @@ def load_file(
     *,
     backend: str = "mmap",
     dtype: DTypeLike = None,
+    variant: str | None = None,
     client: Client | None = None,
 ) -> dict[str, torch.Tensor]:
     """Every tensor of a checkpoint of any format. The arguments are those of `safe_open`."""
-    file = safe_open(filename, "torch", device, backend=backend, dtype=dtype, client=client)
+    file = safe_open(
+        filename, "torch", device, backend=backend, dtype=dtype, variant=variant, client=client
+    )
     return file.get_tensors()
 
 

@@ -78,13 +78,14 @@ def _prepare(
 ) -> Load:
     if checkpoint is None:
         return Load(client or connect(), None)
-    for option in ("variant", "gguf_file"):
-        if options.get(option):
-            raise InvalidArgumentError(
-                f"{option}= and checkpoint= both choose the weights. Name the file in checkpoint=."
-            )
+    variant, is_open = options.get("variant"), isinstance(checkpoint, Checkpoint)
+    if options.get("gguf_file") or (variant and is_open):
+        raise InvalidArgumentError(
+            f"{'variant' if variant else 'gguf_file'}= and checkpoint= both choose the weights. "
+            "Name the file in checkpoint=."
+        )
     if not isinstance(checkpoint, Checkpoint):
-        checkpoint = (client or connect()).open(checkpoint)
+        checkpoint = (client or connect()).open(checkpoint, variant=variant)
     return Load(checkpoint.client, checkpoint)
 
 

@@ -274,7 +274,13 @@ def test_the_weights_are_only_on_the_daemons_host(client, root, tmp_path):
         model = from_pretrained(AutoModel, tmp_path, checkpoint=checkpoint, client=client)
         assert_same_model(model, AutoModel.from_pretrained(folder))
     with pytest.raises(ValueError, match="both choose the weights"):
-        from_pretrained(AutoModel, tmp_path, checkpoint=folder, variant="fp16")
+        from_pretrained(AutoModel, tmp_path, checkpoint=client.open(folder), variant="fp16")
+
+    other = AutoModel.from_config(tiny_config("llama"))
+    other.save_pretrained(root / "both")
+    other.half().save_pretrained(root / "both", variant="fp16")
+    options = {"checkpoint": root / "both", "variant": "fp16", "client": client}
+    assert from_pretrained(AutoModel, tmp_path, **options).dtype == torch.float16
 
 
 def test_a_checkpoint_of_another_format(daemon, root):
@@ -306,6 +312,16 @@ def test_a_skipped_weight_matters_only_if_it_is_needed(daemon, root):
         AutoModelForCausalLM, folder, checkpoint="sparse.pt", tie_word_embeddings=True
     )
     assert tied.lm_head.weight is tied.model.embed_tokens.weight
+
+
+def test_an_index_with_a_stale_entry(daemon, root):
+    config = tiny_config("llama", tie_word_embeddings=True)
+    folder = save_model(AutoModelForCausalLM, config, root / "llama", max_shard_size="9KB")
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    files = index["weight_map"]
+    files["lm_head.weight"] = files["dropped.weight"] = files["model.norm.weight"]
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert private_names(load_both(AutoModelForCausalLM, folder)) == []
 
 
 def test_the_daemons_error_survives_a_conversion(daemon, root):
