@@ -4,10 +4,14 @@ A job returns what it loaded, whose pages are then read on the clock, or else it
 in seconds.
 """
 
+import json
 import os
 import random
+import subprocess
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 import gguf
@@ -21,20 +25,90 @@ import torch
 
 import tensord
 
+from .launch import files_of
+
 Loaded = Iterable[Any]
+
+
+def _wanted(dtype: str) -> str | None:
+    return None if dtype == "stored" else dtype
+
+
+def _get_each(checkpoint: tensord.Checkpoint, names: list[str], dtype: str) -> Loaded:
+    wanted = _wanted(dtype)
+    return [checkpoint.get(name, dtype=wanted, framework="torch") for name in names]
 
 
 def load(endpoint: str, path: str, dtype: str, mode: str) -> Loaded:
     checkpoint = tensord.connect(endpoint).open(path)
-    wanted = None if dtype == "stored" else dtype
     if mode in ("single", "shuffled"):
         names = checkpoint.keys()
         if mode == "shuffled":
             random.Random(1).shuffle(names)
-        return [checkpoint.get(name, dtype=wanted, framework="torch") for name in names]
+        return _get_each(checkpoint, names, dtype)
     dim = {"rows": 0, "columns": -1}.get(mode)
     shards = {} if dim is None else {"*": tensord.Shard(dim=dim, rank=0, world_size=2)}
-    return checkpoint.load(dtype=wanted, shards=shards, framework="torch").values()
+    return checkpoint.load(dtype=_wanted(dtype), shards=shards, framework="torch").values()
+
+
+def load_sorted(endpoint: str, path: str, dtype: str) -> Loaded:
+    checkpoint = tensord.connect(endpoint).open(path)
+    return _get_each(checkpoint, sorted(checkpoint.keys()), dtype)
+
+
+def _dims(rules: Iterable[str]) -> dict[str, int]:
+    """From each GLOB=DIM."""
+    return {glob: int(dim) for glob, dim in (rule.split("=") for rule in rules)}
+
+
+def load_rank(endpoint: str, path: str, dtype: str, rank: int, ranks: int, *rules: str) -> Loaded:
+    shards = {
+        glob: tensord.Shard(dim=dim, rank=rank, world_size=ranks)
+        for glob, dim in _dims(rules).items()
+    }
+    checkpoint = tensord.connect(endpoint).open(path)
+    return checkpoint.load(dtype=_wanted(dtype), shards=shards, framework="torch").values()
+
+
+def each_tensor(path: str, endpoint: str | None = None) -> Loaded:
+    """Through tensord's `safe_open` or, with no endpoint, through that of safetensors."""
+    if endpoint:
+        opened = tensord.safe_open(path, "pt", client=tensord.connect(endpoint))
+    else:
+        opened = safetensors.safe_open(path, "pt")
+    with opened as file:
+        return [file.get_tensor(name) for name in file.keys()]  # noqa: SIM118
+
+
+def pretrained(folder: str, endpoint: str | None = None, weights: str | None = None) -> Loaded:
+    """A model as f32, through tensord or, with no endpoint, through transformers alone."""
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    auto = transformers.AutoModelForCausalLM
+    if endpoint:
+        model = tensord.transformers.from_pretrained(
+            auto, folder, dtype="f32", checkpoint=weights, client=tensord.connect(endpoint)
+        )
+    else:
+        model = auto.from_pretrained(folder, dtype=torch.float32)
+    return list(model.parameters())
+
+
+def save_tiny_llama(folder: str) -> Loaded:
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    config = transformers.LlamaConfig(
+        vocab_size=64, hidden_size=64, intermediate_size=64, num_hidden_layers=1
+    )
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
+    return []
+
+
+def command(*words: str) -> Loaded:
+    subprocess.run(words, check=True, stdout=subprocess.DEVNULL)
+    return []
 
 
 def list_names(endpoint: str, path: str) -> Loaded:
@@ -55,8 +129,13 @@ def get(endpoint: str, path: str, name: str) -> float:
     return _mean_seconds(lambda: checkpoint.get(name).item(0), 3000)
 
 
+def _safetensors_files(path: str) -> list[str]:
+    return [str(file) for file in files_of(Path(path)) if file.suffix == ".safetensors"]
+
+
 def safetensors_stored(path: str) -> Loaded:
-    return safetensors.torch.load_file(path).values()
+    files = map(safetensors.torch.load_file, _safetensors_files(path))
+    return [tensor for tensors in files for tensor in tensors.values()]
 
 
 def safetensors_f32(path: str) -> Loaded:
@@ -106,12 +185,27 @@ def fastsafetensors_f32(path: str) -> Loaded:
         return [file.get_tensor(name).float() for name in file.keys()]  # noqa: SIM118
 
 
-def runai_f32(path: str) -> Loaded:
+def _stream(path: str) -> Iterator[tuple[str, torch.Tensor]]:
     from runai_model_streamer import SafetensorsStreamer
 
     with SafetensorsStreamer() as streamer:
-        streamer.stream_file(path)
-        return [tensor.float() for _, tensor in streamer.get_tensors()]
+        streamer.stream_files(_safetensors_files(path))
+        yield from streamer.get_tensors()
+
+
+def runai(path: str, dtype: str) -> Loaded:
+    return [tensor.float() if dtype == "f32" else tensor for _, tensor in _stream(path)]
+
+
+def runai_rank(path: str, dtype: str, rank: int, ranks: int, *rules: str) -> Loaded:
+    """Each rank streams the whole checkpoint, and copies out its own part."""
+    dims, parts = _dims(rules), []
+    for name, tensor in _stream(path):
+        dim = next((dim for glob, dim in dims.items() if fnmatchcase(name, glob)), None)
+        part = tensor if dim is None else tensor.chunk(ranks, dim)[rank]
+        kept = torch.empty(part.shape, dtype=torch.float32 if dtype == "f32" else part.dtype)
+        parts.append(kept.copy_(part))
+    return parts
 
 
 def vineyard_put(socket: str, path: str) -> Loaded:
@@ -168,6 +262,20 @@ def convert(path: str, kind: str, out: str) -> Loaded:
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
+    return []
+
+
+def split(path: str, count: int, out: str) -> Loaded:
+    """Saves a model as transformers does: shards of consecutive tensors, and an index."""
+    folder, shard_of = Path(out), {}
+    folder.mkdir(exist_ok=True)
+    with safetensors.safe_open(path, "pt") as file:
+        for number, names in enumerate(np.array_split(file.offset_keys(), count), 1):
+            shard = f"model-{number:05}-of-{count:05}.safetensors"
+            tensors = {name: file.get_tensor(name) for name in names.tolist()}
+            safetensors.torch.save_file(tensors, folder / shard)
+            shard_of |= dict.fromkeys(tensors, shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
     return []
 
 

@@ -77,10 +77,10 @@ class Worker:
 Start = Callable[[], contextlib.AbstractContextManager[Worker]]
 
 
-def cpp(*words: object) -> Start:
+def cpp(*words: object, build: Path = BUILD) -> Start:
     @contextlib.contextmanager
     def start() -> Iterator[Worker]:
-        command = [BUILD / "bin/tensord-bench", *words]
+        command = [build / "bin/tensord-bench", *words]
         with running(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
             assert process.stdin and process.stdout
             yield Worker(process.stdin, process.stdout, process.pid)
@@ -96,10 +96,17 @@ def finished(start: Start) -> Iterator[Worker]:
         yield worker
 
 
+def run_once(start: Start) -> None:
+    with finished(start):
+        pass
+
+
 class Zygote:
-    def __init__(self, stack: contextlib.ExitStack, path: Path, **environment: str) -> None:
+    def __init__(
+        self, stack: contextlib.ExitStack, build: Path, path: Path, **environment: str
+    ) -> None:
         self._path = path
-        search = f"{BUILD / 'python'}:{REPOSITORY / 'tests'}"
+        search = f"{build / 'python'}:{REPOSITORY / 'tests'}"
         command = [sys.executable, "-m", "bench.zygote", path]
         stack.enter_context(running(command, env=os.environ | environment | {"PYTHONPATH": search}))
 
@@ -134,18 +141,25 @@ def free_address() -> str:
 
 class Daemon:
     def __init__(
-        self, stack: contextlib.ExitStack, path: Path, *arguments: object, huge_pages: bool = True
+        self,
+        stack: contextlib.ExitStack,
+        build: Path,
+        path: Path,
+        *arguments: object,
+        huge_pages: bool = True,
     ) -> None:
         self.address = free_address()
         self.local, self.remote = f"unix:{path}", f"grpc://{self.address}"
-        command = [BUILD / "bin/tensord", *arguments, "--socket", path, "--log-level", "warn"]
+        self.tensorctl = [build / "bin/tensorctl", "--endpoint", self.local, "--json"]
+        command = [build / "bin/tensord", *arguments, "--socket", path, "--log-level", "warn"]
         command += ["--listen", self.address, "--insecure"]
         self.pid = stack.enter_context(running(command, huge_pages)).pid
         self.ctl("--wait", 60, "stats")
 
     def ctl(self, *words: object) -> Any:
-        command = [BUILD / "bin/tensorctl", "--endpoint", self.local, "--json", *words]
-        return json.loads(subprocess.check_output([str(word) for word in command]))
+        return json.loads(
+            subprocess.check_output([str(word) for word in (*self.tensorctl, *words)])
+        )
 
     def forget(self) -> None:
         # The hold of a remote worker ends a moment after the worker.
@@ -187,17 +201,38 @@ def refresh_memory(size: int) -> None:
         memory[::4096] = bytes(len(range(0, len(memory), 4096)))
 
 
-def drop_from_page_cache(path: Path) -> None:
-    with path.open("rb") as file:
-        with contextlib.suppress(OSError):  # A read-only mount has nothing to write.
-            os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+def files_of(checkpoint: Path) -> list[Path]:
+    return sorted(checkpoint.iterdir()) if checkpoint.is_dir() else [checkpoint]
 
 
-def bring_into_page_cache(path: Path) -> None:
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as memory:
-        memory.madvise(mmap.MADV_HUGEPAGE)
-        memory[::4096]
+def size_of(checkpoint: Path) -> int:
+    return sum(path.stat().st_size for path in files_of(checkpoint))
+
+
+def bytes_in_page_cache(checkpoint: Path) -> int:
+    command = ["fincore", "--bytes", "--noheadings", "--output=RES", *files_of(checkpoint)]
+    return sum(map(int, subprocess.check_output(command).split()))
+
+
+def drop_from_page_cache(checkpoint: Path) -> None:
+    """Returns once no page is left. One that is still mapped or being read takes another try."""
+
+    def drop() -> bool:
+        for path in files_of(checkpoint):
+            with path.open("rb") as file:
+                with contextlib.suppress(OSError):  # A read-only mount has nothing to write.
+                    os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return bytes_in_page_cache(checkpoint) == 0
+
+    wait_until(drop)
+
+
+def bring_into_page_cache(checkpoint: Path) -> None:
+    for path in files_of(checkpoint):
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as memory:
+            memory.madvise(mmap.MADV_HUGEPAGE)
+            memory[::4096]
 
 
 def proportional_bytes(pid: int) -> int:

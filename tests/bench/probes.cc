@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <filesystem>
 #include <thread>
@@ -32,26 +33,67 @@ Mapping map_file(const std::string& path) {
   return mapping;
 }
 
-/// Has `threads` threads take the steps of `size` bytes in turn.
-template <typename Step>
-void in_steps(unsigned threads, std::uint64_t size, const Step& step) {
-  std::atomic<std::uint64_t> next = 0;
-  std::vector<std::jthread> all(threads);
-  for (std::jthread& thread : all) {
-    thread = std::jthread([&] {
-      for (std::uint64_t at = 0; (at = next.fetch_add(kStep)) < size;)
-        step(at, std::min(kStep, size - at));
-    });
+/// The files of a checkpoint, cut into steps and laid out in memory one after the other.
+struct Layout {
+  struct Step {
+    std::size_t file;
+    std::uint64_t offset;
+    std::uint64_t size;
+    /// Where it lies in memory.
+    std::uint64_t place;
+  };
+
+  Layout(const std::string& checkpoint, std::uint64_t step) {
+    if (std::filesystem::is_directory(checkpoint)) {
+      for (const auto& entry : std::filesystem::directory_iterator(checkpoint))
+        paths.push_back(entry.path());
+      std::ranges::sort(paths);
+    } else {
+      paths.push_back(checkpoint);
+    }
+    for (std::size_t file = 0; file < paths.size(); ++file) {
+      const std::uint64_t length = std::filesystem::file_size(paths[file]);
+      for (std::uint64_t at = 0; at < length; at += step)
+        steps.push_back({file, at, std::min(step, length - at), size + at});
+      size += round_up(length, page_size());
+    }
   }
+
+  /// Has `threads` threads take the steps in turn.
+  template <typename Action>
+  void in_steps(unsigned threads, const Action& action) const {
+    std::atomic<std::size_t> next = 0;
+    std::vector<std::jthread> all(threads);
+    for (std::jthread& thread : all) {
+      thread = std::jthread([&] {
+        for (std::size_t i = 0; (i = next++) < steps.size();) action(steps[i]);
+      });
+    }
+  }
+
+  std::vector<std::string> paths;
+  std::vector<Step> steps;
+  std::uint64_t size = 0;
+};
+
+/// Reads each step to the address that `target` gives for it.
+template <typename Target>
+void read_steps(const Layout& layout, unsigned threads, int flags, const Target& target) {
+  std::vector<Fd> files;
+  files.reserve(layout.paths.size());
+  for (const std::string& path : layout.paths) files.push_back(open_file(path, flags));
+  layout.in_steps(threads, [&](const Layout::Step& step) {
+    const ssize_t got =
+        pread(files[step.file].get(), target(step), round_up(step.size, page_size()), step.offset);
+    require(got == static_cast<ssize_t>(step.size), "the file is read");
+  });
 }
 
-double read_through(const std::string& path, unsigned threads, int flags) {
+double read_through(const std::string& checkpoint, unsigned threads, int flags) {
   const Stopwatch watch;
-  const Fd file = open_file(path, flags);
-  in_steps(threads, std::filesystem::file_size(path), [&](std::uint64_t at, std::uint64_t size) {
+  read_steps(Layout(checkpoint, kStep), threads, flags, [](const Layout::Step& /*step*/) {
     thread_local const auto buffer = allocate_private(kStep);
-    require(pread(file.get(), buffer.get(), kStep, at) == static_cast<ssize_t>(size),
-            "the file is read");
+    return buffer.get();
   });
   return watch.seconds();
 }
@@ -65,19 +107,31 @@ double map_and_read(const std::string& path) {
   return watch.seconds();
 }
 
-double copy_to_huge_pages(const std::string& path, DType dtype) {
+double copy_to_huge_pages(const std::string& checkpoint, DType dtype) {
   const Stopwatch watch;
-  const Mapping file = map_file(path);
-  const auto copy = allocate_private(byte_size(dtype, std::ssize(file.bytes()) / 2));
-  in_steps(usable_cores(), file.bytes().size(), [&](std::uint64_t at, std::uint64_t size) {
-    convert(DType::bf16, &file.bytes()[at], dtype, copy.get() + byte_size(dtype, at / 2), size / 2);
+  const Layout layout(checkpoint, kStep);
+  std::vector<Mapping> files(layout.paths.size());
+  std::ranges::transform(layout.paths, files.begin(), map_file);
+  const auto copy = allocate_private(byte_size(dtype, layout.size / 2));
+  layout.in_steps(usable_cores(), [&](const Layout::Step& step) {
+    convert(DType::bf16, &files[step.file].bytes()[step.offset], dtype,
+            copy.get() + byte_size(dtype, step.place / 2), step.size / 2);
   });
   return watch.seconds();
 }
 
-double read_direct(const std::string& path) { return read_through(path, 8, O_DIRECT); }
+double read_direct(const std::string& checkpoint) { return read_through(checkpoint, 8, O_DIRECT); }
 
-double read_sequential(const std::string& path) { return read_through(path, 1, 0); }
+double read_to_huge_pages(const std::string& checkpoint, unsigned threads, std::uint64_t step) {
+  const Stopwatch watch;
+  const Layout layout(checkpoint, step);
+  const auto copy = allocate_private(layout.size);
+  read_steps(layout, threads, O_DIRECT,
+             [&](const Layout::Step& each) { return copy.get() + each.place; });
+  return watch.seconds();
+}
+
+double read_sequential(const std::string& checkpoint) { return read_through(checkpoint, 1, 0); }
 
 double send_over_tcp(const std::string& path) {
   const Fd listener(socket(AF_INET, SOCK_STREAM, 0), "socket");

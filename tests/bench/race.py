@@ -3,24 +3,33 @@
 import contextlib
 import statistics
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from .launch import Start, WorkerError, refresh_memory
 
+#: Under --against, what the names of the other build's entrants start with.
+OTHER = "other build: "
+
+Prepare = Callable[[], object]
+
 
 @dataclass
 class Entrant:
-    start: Start
-    prepare: Callable[[], object] = lambda: None
-    #: How many workers start together. The time is that of the last to finish.
-    workers: int = 1
+    #: The workers, which start together. The time is that of the last to finish.
+    starts: Sequence[Start]
+    prepare: Prepare = lambda: None
     #: Entrants with the same word here must get the same values.
     values: str | None = None
     #: About how much fresh memory it takes.
     needs: int = 0
-    #: For a rival that the rows can do without.
+    #: For one that the rows can do without.
     optional: bool = False
+    #: What else goes on during its turn.
+    beside: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+
+
+Entrants = dict[str, Entrant]
 
 
 @dataclass
@@ -38,15 +47,14 @@ class Row:
 
 @dataclass
 class Results:
-    rounds: int = 1
     rows: list[Row] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def race(self, entrants: Mapping[str, Entrant], rounds: int | None = None) -> dict[str, float]:
+    def race(self, entrants: Mapping[str, Entrant], rounds: int) -> dict[str, float]:
         """Each entrant's median, over rounds in which all take a turn."""
         times: dict[str, list[float]] = {name: [] for name in entrants}
-        digests: dict[str, int] = {}
-        for round_number in range(rounds or self.rounds):
+        digests: dict[str, set[int]] = {}
+        for round_number in range(rounds):
             for name in list(times):
                 entrant = entrants[name]
                 try:
@@ -57,34 +65,20 @@ class Results:
                     self.notes.append(f"{name} did not run.")
                     del times[name]
                     continue
-                if entrant.values and digest is not None:
+                if entrant.values and digest:
                     assert digests.setdefault(entrant.values, digest) == digest, f"{name} differs"
                 times[name].append(seconds)
                 print(f"  {name}: {seconds * 1e3:.4g} ms", file=sys.stderr)
         return {name: statistics.median(all_times) for name, all_times in times.items()}
 
-    def add(
-        self,
-        case: str,
-        model: str,
-        times: Mapping[str, float],
-        ours: str,
-        rival: str,
-        target: float | None,
-    ) -> None:
-        """A row of the entrants called "`ours`/INTERFACE" against the best called "`rival`..."."""
-        mine = {k.split("/")[1]: v for k, v in times.items() if k.startswith(f"{ours}/")}
-        theirs = [v for k, v in times.items() if k.split("/")[0] == rival or k == rival]
-        if mine and theirs:
-            self.rows.append(Row(case, model, mine, rival.replace("/", ", "), min(theirs), target))
 
-
-def _run(entrant: Entrant, wants_digest: bool) -> tuple[float, int | None]:
+def _run(entrant: Entrant, wants_digests: bool) -> tuple[float, set[int]]:
     with contextlib.ExitStack() as stack:
-        workers = [stack.enter_context(entrant.start()) for _ in range(entrant.workers)]
+        workers = [stack.enter_context(start()) for start in entrant.starts]
         entrant.prepare()
+        stack.enter_context(entrant.beside())
         refresh_memory(entrant.needs and min(entrant.needs * 5 // 4 + (1 << 30), 13 << 30))
         for worker in workers:
             worker.go()
         seconds = max(worker.seconds() for worker in workers)
-        return seconds, workers[-1].digest() if wants_digest else None
+        return seconds, {worker.digest() for worker in workers if wants_digests}

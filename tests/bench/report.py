@@ -1,11 +1,45 @@
 """The results as a table in Markdown and a chart in SVG."""
 
 import math
+from dataclasses import replace
 from html import escape
 
-from .race import Results, Row
+from .race import Row
 
 INTERFACES = ("C++", "Python")
+
+#: The case, model and rival of each row in docs/performance.md.
+PUBLISHED = [
+    ("First worker, f32", "real", "safetensors + .float(), default"),
+    ("First worker, f32", "llama", "safetensors + .float(), default"),
+    ("First worker, f32", "llama", "safetensors + .float(), huge pages"),
+    ("First worker, f32", "llama", "Run:ai's streamer"),
+    ("Later worker, f32", "llama", "safetensors + .float()"),
+    ("Later worker, f32", "llama", "vineyard"),
+    ("Four workers at once, f32", "llama", "safetensors + .float()"),
+    ("Later worker, from_pretrained, f32", "real", "transformers"),
+    ("First worker, stored dtype", "llama", "load_file"),
+    ("Later worker, stored dtype", "llama", "load_file"),
+    ("No huge pages, first worker", "llama", "safetensors + .float(), default"),
+    ("Each tensor through safe_open", "small", "safetensors' safe_open"),
+    ("First worker, f32, from GGUF in Q4_0", "real", "gguf.dequantize"),
+    ("Cold SSD, stored dtype", "llama", "load_file"),
+    ("Hard disk, f32", "llama", "safetensors + .float()"),
+    ("Network mount, f32", "sharded", "safetensors + .float()"),
+    ("Network mount, f32", "sharded", "Run:ai's streamer"),
+    ("Network mount, f32, four ranks", "sharded", "Run:ai's streamer"),
+    ("gRPC, stored dtype", "llama", "Flight"),
+    ("Memory of eight workers, f32", "llama", "safetensors + .float(), twice that of four"),
+    ("Memory of eight workers, f32", "llama", "load, then fork"),
+]
+
+
+def published(rows: list[Row]) -> list[Row]:
+    """The rows of PUBLISHED, without their targets."""
+    found = {(row.case, row.model, row.rival): replace(row, target=None) for row in rows}
+    if missing := [" | ".join(key) for key in PUBLISHED if key not in found]:
+        raise SystemExit("\n".join(["Nothing was written. Measure these rows first:", *missing]))
+    return [found[key] for key in PUBLISHED]
 
 
 def _amount(value: float, unit: str) -> str:
@@ -21,24 +55,25 @@ def _ratio(row: Row, interface: str) -> str:
     return f"**{text}, missed**" if row.target and ratio < row.target else text
 
 
-def table(results: Results) -> str:
-    lines = ["| Case | Model | Rival or limit | Its figure | C++ | Python | Target |"]
-    lines.append("|---" * 7 + "|")
-    for row in results.rows:
+def table(rows: list[Row]) -> str:
+    """It has a column of targets if any row has one."""
+    lines = [["Case", "Model", "Rival or limit", "Its figure", *INTERFACES, "Target"], ["---"] * 7]
+    for row in rows:
         ours = [
             f"{_amount(row.ours[name], row.unit)} ({_ratio(row, name)})" if name in row.ours else ""
             for name in INTERFACES
         ]
         target = f"{row.target:.2g}x" if row.target else ""
-        cells = [row.case, row.model, row.rival, _amount(row.theirs, row.unit), *ours, target]
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join([*lines, "", *dict.fromkeys(results.notes)]) + "\n"
+        theirs = _amount(row.theirs, row.unit)
+        lines.append([row.case, row.model, row.rival, theirs, *ours, target])
+    columns = 7 if any(row.target for row in rows) else 6
+    return "".join(f"| {' | '.join(cells[:columns])} |\n" for cells in lines)
 
 
-def chart(results: Results, model: str) -> str:
-    """How many times faster than its rival each row of one model is, on a logarithmic scale."""
-    rows = [row for row in results.rows if row.model == model and row.unit == "s"]
-    middle, top, step = 610, 50, 26
+def chart(rows: list[Row]) -> str:
+    """How many times faster than its rival each timed row is, on a logarithmic scale."""
+    rows = [row for row in rows if row.unit == "s"]
+    middle, top, step = 640, 50, 26
     height = top + step * len(rows) + 10
 
     def x(ratio: float) -> float:
@@ -53,20 +88,17 @@ def chart(results: Results, model: str) -> str:
 
     colours = dict(zip(INTERFACES, ("#1f5fa8", "#d98a1f"), strict=True))
     parts = [box(0, 0, 880, height, "#fff")]
-    parts.append(
-        text(10, 20, f"Speed against the rival, on the model '{model}'. | marks the target.")
-    )
+    parts.append(text(10, 20, "tensord's speed as a multiple of each rival's"))
     parts += [text(740 + 50 * i, 20, name, fill=colours[name]) for i, name in enumerate(INTERFACES)]
     for ratio in (0.1, 1, 10, 100):
         parts.append(box(x(ratio), top - 4, 1, height - top, "#ccc"))
         parts.append(text(x(ratio), top - 8, f"{ratio:g}x", "middle"))
     for number, row in enumerate(rows):
         y = top + step * number
-        parts.append(text(10, y + 14, f"{row.case}, against {row.rival}"))
+        parts.append(text(10, y + 14, f"{row.case} ({row.model}), against {row.rival}"))
         for place, name in enumerate(INTERFACES):
-            left, right = sorted((middle, x(row.theirs / row.ours[name])))
-            parts.append(box(left, y + 2 + 9 * place, max(right - left, 1), 8, colours[name]))
-        if row.target:
-            parts.append(box(x(row.target) - 1, y, 2, 21, "#222"))
+            if name in row.ours:
+                left, right = sorted((middle, x(row.theirs / row.ours[name])))
+                parts.append(box(left, y + 2 + 9 * place, max(right - left, 1), 8, colours[name]))
     size = f'width="880" height="{height}" font-family="sans-serif" font-size="12"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>\n"])

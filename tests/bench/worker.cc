@@ -4,6 +4,7 @@
 // what it got. For each further line it prints the digest of that. It ends with its input.
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <iostream>
 #include <random>
 
@@ -20,25 +21,55 @@ std::optional<DType> dtype_named(const std::string& name) {
   return name == "stored" ? std::nullopt : std::optional(parse_dtype(name));
 }
 
+/// ENDPOINT CHECKPOINT
+Checkpoint open_checkpoint(const Words& words) {
+  return Client::connect(words.at(1)).open(words.at(2));
+}
+
+std::vector<Tensor> get_each(const Checkpoint& checkpoint, const Words& names,
+                             std::optional<DType> dtype) {
+  std::vector<Tensor> tensors;
+  for (const std::string& name : names) tensors.push_back(checkpoint.get(name, {.dtype = dtype}));
+  return tensors;
+}
+
 /// ENDPOINT CHECKPOINT DTYPE MODE, where MODE is batch, single, shuffled, rows or columns.
 std::vector<Tensor> load(const Words& words) {
-  const Checkpoint checkpoint = Client::connect(words.at(1)).open(words.at(2));
+  const Checkpoint checkpoint = open_checkpoint(words);
   Filter filter{.dtype = dtype_named(words.at(3))};
   const std::string& mode = words.at(4);
   if (mode == "rows" || mode == "columns") filter.shards = {{"*", {mode == "rows" ? 0 : -1, 0, 2}}};
   if (mode != "single" && mode != "shuffled") return checkpoint.load(filter);
   Words names = checkpoint.names();
   if (mode == "shuffled") std::shuffle(names.begin(), names.end(), std::mt19937(1));
-  std::vector<Tensor> tensors;
-  for (const std::string& name : names)
-    tensors.push_back(checkpoint.get(name, {.dtype = filter.dtype}));
-  return tensors;
+  return get_each(checkpoint, names, filter.dtype);
+}
+
+/// ENDPOINT CHECKPOINT DTYPE: one tensor at a time, in the order of their names.
+std::vector<Tensor> load_sorted(const Words& words) {
+  const Checkpoint checkpoint = open_checkpoint(words);
+  Words names = checkpoint.names();
+  std::ranges::sort(names);
+  return get_each(checkpoint, names, dtype_named(words.at(3)));
+}
+
+/// ENDPOINT CHECKPOINT DTYPE RANK RANKS GLOB=DIM...
+std::vector<Tensor> load_rank(const Words& words) {
+  Filter filter{.dtype = dtype_named(words.at(3))};
+  const std::int64_t rank = std::stoll(words.at(4));
+  const std::int64_t ranks = std::stoll(words.at(5));
+  for (const std::string& rule : std::span(words).subspan(6)) {
+    const std::size_t sign = rule.find('=');
+    filter.shards.push_back(
+        {rule.substr(0, sign), {std::stoll(rule.substr(sign + 1)), rank, ranks}});
+  }
+  return open_checkpoint(words).load(filter);
 }
 
 /// ENDPOINT CHECKPOINT NAME. Each tensor is read and let go before the next get.
 double warm_get(const Words& words) {
   constexpr int kGets = 5000;
-  const Checkpoint checkpoint = Client::connect(words.at(1)).open(words.at(2));
+  const Checkpoint checkpoint = open_checkpoint(words);
   checkpoint.get(words.at(3));
   const Stopwatch watch;
   for (int i = 0; i < kGets; ++i) touch(checkpoint.get(words[3]).bytes());
@@ -85,6 +116,8 @@ double run_job(const Words& words, std::vector<Tensor>& kept) {
   if (job == "copy") return copy_to_huge_pages(words.at(1), parse_dtype(words.at(2)));
   if (job == "map") return map_and_read(words.at(1));
   if (job == "read-direct") return read_direct(words.at(1));
+  if (job == "read-to-huge-pages")
+    return read_to_huge_pages(words.at(1), std::stoi(words.at(2)), std::stoull(words.at(3)));
   if (job == "read") return read_sequential(words.at(1));
   if (job == "tcp") return send_over_tcp(words.at(1));
   if (job == "round-trip") return unix_round_trip();
@@ -93,8 +126,12 @@ double run_job(const Words& words, std::vector<Tensor>& kept) {
     write_checkpoint(words);
   } else if (job == "load") {
     touch(kept = load(words));
+  } else if (job == "load-sorted") {
+    touch(kept = load_sorted(words));
+  } else if (job == "load-rank") {
+    touch(kept = load_rank(words));
   } else {
-    const Checkpoint checkpoint = Client::connect(words.at(1)).open(words.at(2));
+    const Checkpoint checkpoint = open_checkpoint(words);
     if (job == "get-once") touch(kept = {checkpoint.get(words.at(3))});
     require(job == "get-once" || (job == "list" && !checkpoint.names().empty()),
             "the job is known");

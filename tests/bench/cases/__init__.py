@@ -1,0 +1,32 @@
+"""The rows of the table. Each case is a function that races some entrants on one model."""
+
+from collections.abc import Callable
+
+from ..stage import Stage
+from . import cached, calls, decoding, footprint, storage
+
+USUAL = ["real", "llama", "small"]
+
+Case = Callable[[Stage, str], None]
+
+#: Each case, and the models that it runs on.
+CASES: dict[Case, list[str]] = {
+    cached.f32: [*USUAL, "sharded", "tenfold"],
+    cached.together: USUAL,
+    cached.stored: [*USUAL, "tenfold", "large"],
+    cached.shards: [*USUAL, "tenfold"],
+    cached.safe_open: ["small"],
+    cached.pretrained: ["real"],
+    cached.others: ["real", "llama"],
+    footprint.memory: USUAL,
+    footprint.cold_memory: ["llama", "sharded"],
+    storage.cold: [*USUAL, "sharded", "tenfold", "large"],
+    storage.slow_disk: [*USUAL, "sharded"],
+    storage.network: ["llama", "sharded"],
+    storage.opening: ["scattered"],
+    storage.hung: ["llama", "sharded"],
+    calls.remote: [*USUAL, "tenfold"],
+    calls.latency: ["small"],
+    decoding.formats: ["real"],
+    decoding.kernels: ["in cache", "out of cache"],
+}

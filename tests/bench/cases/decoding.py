@@ -1,0 +1,56 @@
+"""The other formats, and the kernels that decode each dtype."""
+
+from functools import partial
+from pathlib import Path
+
+from ..builds import Build, size_as
+from ..launch import cpp, run_once
+from ..race import Entrant, Entrants
+from ..stage import Stage
+
+
+def formats(stage: Stage, model: str) -> None:
+    source = stage.model(model)
+    needs = size_as("f32", source)
+
+    def ours(path: Path, build: Build) -> Entrants:
+        reset = partial(stage.reset, path)
+        return build.loads("ours", build.daemon.local, path, "f32", reset, needs=needs)
+
+    for kind, case, rival, job, settings, target in (
+        ("pt", "PyTorch", "torch.load + .float()", "torch_f32", [False], 2),
+        ("pt", "PyTorch", "the same with mmap=True", "torch_f32", [True], None),
+        ("transposed", "PyTorch, transposed", ".contiguous().float()", "torch_f32", [True], 1),
+        ("h5", "HDF5 in f16", "h5py + astype", "h5py_f32", [], 2),
+        ("gguf", "GGUF in Q4_0", "gguf.dequantize", "gguf_f32", [], 4),
+    ):
+        path = stage.folder / f"{model}.{kind}"
+        if not path.exists():
+            run_once(stage.python("convert", source, kind, path))
+        rivals = stage.peer(rival, job, path, *settings, rehearse=False)
+        for entrant in rivals.values():
+            entrant.needs = needs
+        times = stage.race(partial(ours, path), rivals)
+        stage.add(times, f"First worker, f32, from {case}", "ours", rival, target)
+
+
+def kernels(stage: Stage, model: str) -> None:
+    casts = ["f16", "bf16", "f8_e4m3", "f8_e5m2", "f64", "i8", "i64"]
+    blocks = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"]
+    blocks += ["iq4_nl", "iq4_xs", "mxfp4"]
+    size = (1 << 15, 200) if model == "in cache" else (1 << 25, 5)
+    memcpy = "memcpy of as many bytes"
+
+    def ours(dtype: str, build: Build) -> Entrants:
+        return {f"{dtype}/C++": Entrant([build.cpp("kernel", dtype, *size)])}
+
+    for dtype in casts + blocks:
+        rival = "torch's cast" if dtype in casts else "gguf.dequantize"
+        rivals = {rival: Entrant([stage.huge_python("kernel", dtype, *size)])}
+        if model != "in cache" and dtype in ("f16", "bf16"):
+            rivals[memcpy] = Entrant([cpp("kernel", "copy", *size)])
+        add = partial(
+            stage.add, stage.race(partial(ours, dtype), rivals), f"Kernel, {dtype}", dtype
+        )
+        add(rival, 1)
+        add(memcpy, 0.8)
