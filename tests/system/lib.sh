@@ -38,7 +38,7 @@ fail() {
 need() {
   local program
   for program in "$@"; do
-    command -v "$program" >/dev/null || fail "$program is missing. See docs/deploy.md."
+    command -v "$program" >/dev/null || fail "$program is missing. See tests/system/README.md."
   done
 }
 
