@@ -19,7 +19,6 @@ namespace {
 constexpr std::uint8_t kMagic = 0xd1;
 constexpr std::size_t kFirstBufferBytes = 4096;
 constexpr std::size_t kKeptBufferBytes = 4 << 20;
-constexpr int kQuickFrames = 8;
 
 struct Header {
   std::uint8_t magic;
@@ -95,11 +94,9 @@ void FrameChannel::fill(std::size_t bytes, const std::function<void()>& poll) {
       end_ -= std::exchange(begin_, 0);
     }
     if (end_ == buffer_.size()) buffer_.resize(std::max(kFirstBufferBytes, 2 * end_));
-    const bool may_wait = Clock::now() >= awake_until_;
     const ssize_t got =
         receive_some(socket_, std::as_writable_bytes(std::span(buffer_).subspan(end_)),
-                     accepts_descriptors_ ? &descriptors_ : nullptr, may_wait);
-    if (got < 0 && errno == EAGAIN && !may_wait) continue;
+                     accepts_descriptors_ ? &descriptors_ : nullptr);
     if (got == 0) throw Disconnected("the connection was closed");
     if (got < 0) {
       handle_failure(poll);
@@ -109,25 +106,12 @@ void FrameChannel::fill(std::size_t bytes, const std::function<void()>& poll) {
   }
 }
 
-// Waking an idle core takes longer than a warm get does. So while frames come in quick succession,
-// the next is awaited without sleeping, for a moment. Where that fails, as when both ends share a
-// core, it is not tried for the next few.
-void FrameChannel::await_header(const std::function<void()>& poll) {
-  constexpr std::chrono::microseconds kMoment(50);
-  const auto start = Clock::now();
-  const bool stays_awake = quick_frames_ == kQuickFrames;
-  if (stays_awake) awake_until_ = start + kMoment;
-  fill(sizeof(Header), poll);
-  const bool was_quick = Clock::now() - start < (stays_awake ? kMoment : 2 * kMoment);
-  quick_frames_ = was_quick ? std::min(quick_frames_ + 1, kQuickFrames) : 0;
-}
-
 Frame FrameChannel::receive(const std::function<void()>& poll) {
   if (begin_ == end_ && buffer_.size() > kKeptBufferBytes) {
     buffer_ = std::vector<char>();
     begin_ = end_ = 0;
   }
-  await_header(poll);
+  fill(sizeof(Header), poll);
   Header header{};
   std::memcpy(&header, &buffer_[begin_], sizeof(header));
   if (header.magic != kMagic || header.kind > Frame::Kind::error ||

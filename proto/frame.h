@@ -1,7 +1,6 @@
 // The local transport's framing. docs/protocol.md describes the bytes.
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <span>
@@ -51,19 +50,13 @@ class FrameChannel {
   Frame receive(const std::function<void()>& poll);
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   void fill(std::size_t bytes, const std::function<void()>& poll);
-  void await_header(const std::function<void()>& poll);
   void limit_descriptors_in_flight(std::size_t more, const std::function<void()>& poll);
 
   int socket_;
   bool accepts_descriptors_;
   std::size_t in_flight_ = 0;
   bool is_mid_frame_ = false;
-  /// How many frames in a row have come with hardly any wait.
-  int quick_frames_ = 0;
-  Clock::time_point awake_until_;
   /// The bytes [begin_, end_) are received and not yet returned.
   std::vector<char> buffer_;
   std::size_t begin_ = 0;

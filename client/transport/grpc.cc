@@ -25,13 +25,6 @@ void claim_grpc() {
        "workers with spawn, connect only after the fork, or use a local daemon with --upstream.");
 }
 
-/// gRPC allocates and frees a few MiB for each message. glibc would hand that back to the kernel
-/// and fault it in again every time, until the process has once freed a larger block, as here.
-void keep_buffers_warm() {
-  void* volatile block = std::malloc(16 << 20);
-  std::free(block);
-}
-
 /// Hands a message to `on_reply`, with the data field, which comes first, left in its slices.
 void deliver(const grpc::ByteBuffer& buffer, const OnReply& on_reply) {
   std::vector<grpc::Slice> slices;
@@ -243,7 +236,6 @@ std::unique_ptr<Transport> make_grpc_transport(const std::string& address, bool 
          "a token travels off loopback only under TLS. Use grpcs://{}.", printable(address));
   }
   claim_grpc();
-  keep_buffers_warm();
   return std::make_unique<GrpcTransport>(address, uses_tls, options);
 }
 

@@ -39,8 +39,7 @@ ssize_t send_some(int socket, std::span<iovec> parts, std::span<const int> descr
   return sent;
 }
 
-ssize_t receive_some(int socket, std::span<std::byte> out, std::vector<Fd>* descriptors,
-                     bool may_wait) {
+ssize_t receive_some(int socket, std::span<std::byte> out, std::vector<Fd>* descriptors) {
   iovec space{out.data(), out.size()};
   Control control;
   msghdr packet{};
@@ -48,7 +47,7 @@ ssize_t receive_some(int socket, std::span<std::byte> out, std::vector<Fd>* desc
   packet.msg_iovlen = 1;
   packet.msg_control = control.bytes.data();
   packet.msg_controllen = descriptors != nullptr ? control.bytes.size() : 0;
-  const ssize_t got = recvmsg(socket, &packet, MSG_CMSG_CLOEXEC | (may_wait ? 0 : MSG_DONTWAIT));
+  const ssize_t got = recvmsg(socket, &packet, MSG_CMSG_CLOEXEC);
   if (got <= 0 || descriptors == nullptr) return got;
   if (const cmsghdr* rights = CMSG_FIRSTHDR(&packet)) {
     const std::span received(reinterpret_cast<const int*>(CMSG_DATA(rights)),

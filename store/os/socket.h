@@ -20,7 +20,6 @@ ssize_t send_some(int socket, std::span<iovec> parts, std::span<const int> descr
 
 /// Appends the descriptors that come to `descriptors`. If that is null, they are closed unseen.
 /// Fails with EMFILE, having lost the bytes, if this process has no room for them.
-ssize_t receive_some(int socket, std::span<std::byte> out, std::vector<Fd>* descriptors,
-                     bool may_wait = true);
+ssize_t receive_some(int socket, std::span<std::byte> out, std::vector<Fd>* descriptors);
 
 }  // namespace tensord
