@@ -8,6 +8,6 @@ add_custom_command(
   DEPENDS tensord/v1/tensord.proto)
 
 tensord_folder(proto
-  SOURCES ${generated}/proto/tensord/v1/tensord.pb.cc address.cc frame.cc messages.cc
+  SOURCES ${generated}/proto/tensord/v1/tensord.pb.cc address.cc messages.cc
   USES tensord_os tensord_tensor PkgConfig::protobuf)
 target_include_directories(tensord_proto SYSTEM PUBLIC ${generated} PRIVATE ${generated}/proto)

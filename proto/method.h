@@ -7,6 +7,8 @@
 #include <string>
 #include <string_view>
 
+#include "store/os/frame.h"
+
 namespace tensord {
 
 /// The calls of tensord.v1.Tensord. Local frames carry these numbers, so new ones go last.
@@ -29,7 +31,7 @@ inline std::string grpc_path(Method method) {
   return "/tensord.v1.Tensord/" + std::string(to_string(method));
 }
 
-inline constexpr std::size_t kMaxRequestBytes = 32 << 20;
+inline constexpr std::size_t kMaxRequestBytes = kMaxFrameBytes;
 
 /// The gRPC trailer that carries an ErrorCode's name.
 inline constexpr const char* kErrorTrailer = "tensord-error";

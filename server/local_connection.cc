@@ -7,16 +7,12 @@
 
 #include <algorithm>
 
-#include "proto/frame.h"
 #include "store/base/fail.h"
 #include "store/base/text.h"
+#include "store/os/frame.h"
 
 namespace tensord {
 namespace {
-
-Frame error_frame(const Error& error) {
-  return {Frame::Kind::error, static_cast<std::uint8_t>(error.code()), error.what()};
-}
 
 /// SO_PEERCRED has only the primary group.
 bool has_supplementary_group(int socket, gid_t group) {
@@ -94,7 +90,7 @@ void serve(int socket, Service& service, std::optional<gid_t> group) {
       service.call(static_cast<Method>(call.code), call.message, caller, exchange);
       if (!exchange.is_ended()) channel.send({Frame::Kind::end}, keep_waiting);
     } catch (const Error& error) {
-      channel.send(error_frame(error), keep_waiting);
+      channel.send(Frame::of(error), keep_waiting);
     }
   }
 }
@@ -114,7 +110,7 @@ void serve_connection(int socket, Service& service, std::optional<gid_t> group) 
 void turn_away(int socket, const Error& error) {
   if (fcntl(socket, F_SETFL, O_NONBLOCK) != 0) return;
   try {
-    FrameChannel(socket, false).send(error_frame(error), [] { throw Disconnected("it is full"); });
+    FrameChannel(socket, false).send(Frame::of(error), [] { throw Disconnected("it is full"); });
   } catch (const Error&) {
     // The peer is not listening, and learns from the disconnection.
   }

@@ -1,12 +1,12 @@
 // The calls that deliver tensors.
 #include <algorithm>
 
-#include "proto/frame.h"
 #include "service/calls.h"
 #include "store/base/digest.h"
 #include "store/base/fail.h"
 #include "store/base/text.h"
 #include "store/cache/share.h"
+#include "store/os/frame.h"
 
 namespace tensord {
 namespace {

@@ -77,10 +77,8 @@ class LocalTransport final : public Transport {
       throw Disconnected("the daemon closed the connection: it has stopped or crashed");
     }
     std::optional<Error> error;
-    if (frame.kind == Frame::Kind::error) {
-      error.emplace(std::min(static_cast<ErrorCode>(frame.code), ErrorCode::internal),
-                    std::string(frame.message));
-    }
+    if (frame.kind == Frame::Kind::error)
+      error.emplace(frame.error_code(), std::string(frame.message));
     const std::lock_guard lock(mutex_);
     if (idle_.size() < kMaxIdleConnections) idle_.push_back(std::move(connection));
     if (error) throw Error(*error);

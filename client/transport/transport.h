@@ -6,10 +6,10 @@
 #include <string>
 #include <string_view>
 
-#include "proto/frame.h"
 #include "proto/method.h"
 #include "store/base/bytes.h"
 #include "store/base/wait.h"
+#include "store/os/frame.h"
 #include "tensord/options.h"
 
 namespace tensord {

@@ -15,10 +15,10 @@ struct Control {
 
 }  // namespace
 
-ssize_t send_some(int socket, std::span<iovec> parts, std::span<const int> descriptors) {
+ssize_t send_some(int socket, std::span<iovec> buffers, std::span<const int> descriptors) {
   msghdr packet{};
-  packet.msg_iov = parts.data();
-  packet.msg_iovlen = parts.size();
+  packet.msg_iov = buffers.data();
+  packet.msg_iovlen = buffers.size();
   Control control{};
   if (!descriptors.empty()) {
     packet.msg_control = control.bytes.data();
@@ -31,9 +31,9 @@ ssize_t send_some(int socket, std::span<iovec> parts, std::span<const int> descr
   }
   const ssize_t sent = sendmsg(socket, &packet, MSG_NOSIGNAL);
   std::size_t left = std::max<ssize_t>(sent, 0);
-  for (iovec& part : parts) {
-    const std::size_t taken = std::min(left, part.iov_len);
-    part = {static_cast<char*>(part.iov_base) + taken, part.iov_len - taken};
+  for (iovec& buffer : buffers) {
+    const std::size_t taken = std::min(left, buffer.iov_len);
+    buffer = {static_cast<char*>(buffer.iov_base) + taken, buffer.iov_len - taken};
     left -= taken;
   }
   return sent;

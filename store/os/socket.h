@@ -1,5 +1,5 @@
-// Bytes and descriptors over a Unix socket. Each function is one system call, and returns as it
-// does.
+// Sends and receives bytes and file descriptors on a Unix socket. Each function makes one system
+// call and returns its result: the number of bytes, or -1 with errno set.
 #pragma once
 
 #include <sys/uio.h>
@@ -15,8 +15,9 @@ namespace tensord {
 /// The most descriptors in a message: few enough for a worker with a low ulimit to take at once.
 inline constexpr std::size_t kMaxDescriptors = 64;
 
-/// Sends some of `parts`, and takes what was sent off them. If any byte goes, `descriptors` do.
-ssize_t send_some(int socket, std::span<iovec> parts, std::span<const int> descriptors);
+/// Sends as much of `buffers` as fits, and advances them past what was sent. The descriptors travel
+/// with the first byte.
+ssize_t send_some(int socket, std::span<iovec> buffers, std::span<const int> descriptors);
 
 /// Appends the descriptors that come to `descriptors`. If that is null, they are closed unseen.
 /// Fails with EMFILE, having lost the bytes, if this process has no room for them.

@@ -3,8 +3,8 @@
 #include <sys/socket.h>
 
 #include "proto/address.h"
-#include "proto/frame.h"
 #include "proto/method.h"
+#include "store/os/frame.h"
 #include "tests/support/process.h"
 
 namespace tensord::test {

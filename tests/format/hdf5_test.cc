@@ -140,7 +140,7 @@ TEST_CASE("a helper's failure is an error, and leaves no process") {
   fails("ulimit -c 0; kill -SEGV $$", ErrorCode::bad_checkpoint, "crashed");
   fails("kill -PROF $$", ErrorCode::limit, "time limit");
   fails("exit 2", ErrorCode::internal, "exited with 2");
-  fails("echo gibberish >&0; exec cat", ErrorCode::bad_checkpoint, "nonsense");
+  fails("echo utter gibberish >&0; exec cat", ErrorCode::bad_checkpoint, "nonsense");
 }
 
 TEST_CASE("a forked child has a helper of its own") {

@@ -9,14 +9,15 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
-#include <cstring>
 #include <filesystem>
 
 #include "store/base/fail.h"
 #include "store/base/text.h"
 #include "store/format/shelf.h"
+#include "store/os/frame.h"
 
 namespace tensord::hdf5 {
 namespace {
@@ -24,7 +25,7 @@ namespace {
 constexpr const char* kProgram = "tensord-hdf5";
 constexpr const char* kProgramVariable = "TENSORD_HDF5_HELPER";
 /// The helper limits its own processor time. This is for one that is stopped, or waits on a disk.
-constexpr timeval kMaxSilence{120, 0};
+constexpr std::chrono::seconds kMaxSilence{120};
 /// What an idle helper counts for on the shelf, which so holds at most 16.
 constexpr std::uint64_t kHelperBytes = shelf::kCapacityBytes / 16;
 
@@ -60,29 +61,35 @@ pid_t spawn(const Fd& socket) {
   std::string flag(kProtocolFlag);
   const std::array<char*, 3> arguments = {program.data(), flag.data(), nullptr};
 
+  const auto check = [&](int error) {
+    if (error != 0) fail_system("cannot start " + quote(program), error);
+  };
   posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_adddup2(&actions, socket.get(), STDIN_FILENO);
-  posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
-  posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
+  check(posix_spawn_file_actions_init(&actions));
+  const AtExit destroy_actions([&] { posix_spawn_file_actions_destroy(&actions); });
+  check(posix_spawn_file_actions_adddup2(&actions, socket.get(), STDIN_FILENO));
+  check(posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "/dev/null", O_WRONLY, 0));
+  check(posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO));
   posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
+  check(posix_spawnattr_init(&attributes));
+  const AtExit destroy_attributes([&] { posix_spawnattr_destroy(&attributes); });
   sigset_t signals;
   sigemptyset(&signals);
-  posix_spawnattr_setsigmask(&attributes, &signals);
+  check(posix_spawnattr_setsigmask(&attributes, &signals));
   sigfillset(&signals);
-  posix_spawnattr_setsigdefault(&attributes, &signals);
-  posix_spawnattr_setflags(&attributes,
-                           POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETPGROUP);
+  check(posix_spawnattr_setsigdefault(&attributes, &signals));
+  check(posix_spawnattr_setflags(
+      &attributes, POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETPGROUP));
   pid_t pid = 0;
-  const int error =
-      posix_spawn(&pid, program.c_str(), &actions, &attributes, arguments.data(), environ);
-  posix_spawnattr_destroy(&attributes);
-  posix_spawn_file_actions_destroy(&actions);
-  if (error != 0) fail_system("cannot start " + quote(program), error);
+  check(posix_spawn(&pid, program.c_str(), &actions, &attributes, arguments.data(), environ));
   return pid;
 }
 
+[[noreturn]] void fail_nonsense() {
+  fail(ErrorCode::bad_checkpoint, "the HDF5 helper answered nonsense. The file may be damaged.");
+}
+
+/// One running helper process, which ends with this object.
 class Helper {
  public:
   Helper() {
@@ -92,7 +99,11 @@ class Helper {
     }
     socket_ = Fd(ends[0]);
     const Fd theirs(ends[1]);
-    setsockopt(socket_.get(), SOL_SOCKET, SO_RCVTIMEO, &kMaxSilence, sizeof(kMaxSilence));
+    const timeval interval{1, 0};  // How often a receive looks at the clock.
+    if (setsockopt(socket_.get(), SOL_SOCKET, SO_RCVTIMEO, &interval, sizeof(interval)) != 0) {
+      fail_system("cannot start the HDF5 helper");
+    }
+    channel_.emplace(socket_.get(), /*accepts_descriptors=*/false);
     pid_ = spawn(theirs);
   }
   Helper(const Helper&) = delete;
@@ -106,31 +117,28 @@ class Helper {
   }
 
   void ask(Kind kind, const Query& query, int descriptor) {
-    if (!send_frame(socket_, kind, encode(query), descriptor)) lost();
+    const std::string message = encode(query);
+    Frame call{Frame::Kind::call, static_cast<std::uint8_t>(kind), message};
+    call.descriptors.emplace_back(fcntl(descriptor, F_DUPFD_CLOEXEC, 0),
+                                  "cannot pass the file to the HDF5 helper");
+    try {
+      channel_->send(call, [] {});
+    } catch (const Disconnected&) {
+      lost();
+    }
   }
 
-  /// The header of the next frame. Throws what the helper reports.
-  FrameHeader next() {
-    FrameHeader header;
-    read(std::as_writable_bytes(std::span(&header, 1)));
-    if (header.size > kMaxPayloadBytes) confused();
-    if (header.kind != Kind::error) return header;
-    const auto [code, message] = decode_pair(payload(header));
-    fail(parse_error_code(code), "{}", printable(message));
-  }
-
-  std::string payload(FrameHeader header) {
-    std::string bytes(header.size, '\0');
-    read(std::as_writable_bytes(std::span(bytes)));
-    return bytes;
-  }
-
-  void read(std::span<std::byte> out) {
-    if (!receive(socket_, out)) lost();
-  }
-
-  [[noreturn]] static void confused() {
-    fail(ErrorCode::bad_checkpoint, "the HDF5 helper answered nonsense. The file may be damaged.");
+  Frame next() {
+    const auto limit = std::chrono::steady_clock::now() + kMaxSilence;
+    try {
+      return channel_->receive([&] {
+        if (std::chrono::steady_clock::now() >= limit) throw Disconnected("it is silent");
+      });
+    } catch (const Disconnected&) {
+      lost();
+    } catch (const Error&) {
+      fail_nonsense();
+    }
   }
 
  private:
@@ -151,7 +159,7 @@ class Helper {
     const int status = end();
     if (was_silent) {
       fail(ErrorCode::deadline_exceeded, "the HDF5 helper was silent for {} s, the limit",
-           kMaxSilence.tv_sec);
+           kMaxSilence.count());
     }
     if (!WIFSIGNALED(status)) {
       fail(ErrorCode::internal, "{} exited with {}. Is it of this version, with libhdf5 installed?",
@@ -165,35 +173,36 @@ class Helper {
   }
 
   Fd socket_;
+  std::optional<FrameChannel> channel_;
   pid_t pid_ = 0;
   pid_t parent_ = getpid();
 };
 
-/// Sends a request, and has `take` read the payload of each frame before the end.
-void converse(Kind kind, const Query& query, int descriptor,
-              const std::function<void(Helper&, FrameHeader)>& take) {
+/// Makes a call, and passes each reply to `visit`. Throws the error that the helper reports.
+void converse(Kind kind, const Query& query, int descriptor, const OnReply& visit) {
   auto helper = shelf::take<Helper>(kProgram);
   if (!helper || helper->has_gone()) helper = std::make_shared<Helper>();
   helper->ask(kind, query, descriptor);
-  for (FrameHeader header; (header = helper->next()).kind != Kind::end;) take(*helper, header);
+  for (Frame frame; (frame = helper->next()).kind != Frame::Kind::end;) {
+    if (frame.kind == Frame::Kind::error) fail(frame.error_code(), "{}", printable(frame.message));
+    visit(static_cast<Kind>(frame.code), frame.message);
+  }
   shelf::put(kProgram, std::move(helper), kHelperBytes);
 }
 
 }  // namespace
 
-void list_file(int descriptor, const Place& place,
-               const std::function<void(Kind, std::string_view)>& visit) {
-  converse(Kind::list, {place}, descriptor,
-           [&](Helper& helper, FrameHeader header) { visit(header.kind, helper.payload(header)); });
+void list_file(int descriptor, const Place& place, const OnReply& visit) {
+  converse(Kind::list, {place}, descriptor, visit);
 }
 
 void read_box(int descriptor, const Query& query, std::span<std::byte> out) {
-  converse(Kind::read, query, descriptor, [&](Helper& helper, FrameHeader header) {
-    if (header.kind != Kind::data || header.size > out.size()) Helper::confused();
-    helper.read(out.first(header.size));
-    out = out.subspan(header.size);
+  converse(Kind::read, query, descriptor, [&](Kind kind, std::string_view payload) {
+    if (kind != Kind::data || payload.size() > out.size()) fail_nonsense();
+    std::ranges::copy(std::as_bytes(std::span(payload)), out.begin());
+    out = out.subspan(payload.size());
   });
-  if (!out.empty()) Helper::confused();
+  if (!out.empty()) fail_nonsense();
 }
 
 }  // namespace tensord::hdf5

@@ -12,9 +12,10 @@
 
 namespace tensord::hdf5 {
 
-/// Calls `visit` with each `dataset`, `skipped` and `attribute` frame of the file.
-void list_file(int descriptor, const Place& place,
-               const std::function<void(Kind, std::string_view payload)>& visit);
+using OnReply = std::function<void(Kind kind, std::string_view payload)>;
+
+/// Calls `visit` with each `dataset`, `skipped` and `attribute` reply about the file.
+void list_file(int descriptor, const Place& place, const OnReply& visit);
 
 /// Fills `out` with a box of a dataset.
 void read_box(int descriptor, const Query& query, std::span<std::byte> out);

@@ -1,12 +1,7 @@
 #include "store/format/hdf5/wire.h"
 
-#include <unistd.h>
-
-#include <array>
-
 #include "store/base/fail.h"
 #include "store/format/cursor.h"
-#include "store/os/socket.h"
 
 namespace tensord::hdf5 {
 namespace {
@@ -82,29 +77,6 @@ std::string encode(const TextPair& pair) {
 TextPair decode_pair(std::string_view payload) {
   Cursor in = reader(payload);
   return {read_text(in), read_text(in)};
-}
-
-bool send_frame(const Fd& socket, Kind kind, std::string_view payload, int descriptor) {
-  FrameHeader header{kind, static_cast<std::uint32_t>(payload.size())};
-  std::array<iovec, 2> parts{
-      {{&header, sizeof(header)}, {const_cast<char*>(payload.data()), payload.size()}}};
-  for (; parts[0].iov_len + parts[1].iov_len > 0; descriptor = -1) {
-    const std::span<const int> descriptors(&descriptor, descriptor >= 0 ? 1 : 0);
-    if (TEMP_FAILURE_RETRY(send_some(socket.get(), parts, descriptors)) < 0) return false;
-  }
-  return true;
-}
-
-bool receive(const Fd& socket, std::span<std::byte> out, Fd* descriptor) {
-  std::vector<Fd> received;
-  while (!out.empty()) {
-    const ssize_t got = TEMP_FAILURE_RETRY(
-        receive_some(socket.get(), out, descriptor != nullptr ? &received : nullptr));
-    if (got <= 0) return false;
-    out = out.subspan(got);
-  }
-  if (!received.empty()) *descriptor = std::move(received[0]);
-  return true;
 }
 
 }  // namespace tensord::hdf5

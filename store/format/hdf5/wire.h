@@ -1,8 +1,8 @@
-// What the store and tensord-hdf5 say to each other, over a Unix socket.
+// The messages between the store and tensord-hdf5, which travel in the frames of store/os/frame.h.
 //
-// The store sends one request, with the file's descriptor. The helper answers with any number of
-// frames, of which the last is `end` or `error`. It runs libhdf5 on files that anyone may have
-// written, so the store trusts its answers no more than it does a file.
+// The store sends one call, with the file's descriptor. The helper answers with any number of
+// replies, and then with an end or an error. It runs libhdf5 on files that anyone may have written,
+// so the store trusts its answers no more than it does a file.
 #pragma once
 
 #include <cstdint>
@@ -10,20 +10,15 @@
 #include <string_view>
 
 #include "store/format/index.h"
-#include "store/os/fd.h"
 
 namespace tensord::hdf5 {
 
 /// The helper's one argument. It changes whenever anything in this file does.
-inline constexpr std::string_view kProtocolFlag = "--protocol=1";
+inline constexpr std::string_view kProtocolFlag = "--protocol=2";
 inline constexpr std::uint32_t kMaxPayloadBytes = 8 << 20;
 
-enum class Kind : std::uint32_t { list, read, dataset, skipped, attribute, data, error, end };
-
-struct FrameHeader {
-  Kind kind = Kind::end;
-  std::uint32_t size = 0;
-};
+/// The `code` of a frame: the first two are calls, and the rest are replies.
+enum class Kind : std::uint8_t { list, read, dataset, skipped, attribute, data };
 
 /// Where an HDF5 file lies within the file whose descriptor is sent.
 struct Place {
@@ -52,8 +47,7 @@ struct Dataset {
   std::optional<std::uint64_t> offset{};
 };
 
-/// For `skipped`, a path and a reason. For `attribute`, a name and a value. For `error`, the name
-/// of a code and a message.
+/// For `skipped`, a path and a reason. For `attribute`, a name and a value.
 struct TextPair {
   std::string first;
   std::string second;
@@ -67,9 +61,5 @@ std::string encode(const TextPair& pair);
 Query decode_query(std::string_view payload);
 Dataset decode_dataset(std::string_view payload);
 TextPair decode_pair(std::string_view payload);
-
-/// These two return false if the other end has gone, or the socket's timeout has passed.
-bool send_frame(const Fd& socket, Kind kind, std::string_view payload, int descriptor = -1);
-bool receive(const Fd& socket, std::span<std::byte> out, Fd* descriptor = nullptr);
 
 }  // namespace tensord::hdf5

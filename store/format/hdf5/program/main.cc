@@ -19,6 +19,7 @@
 #include "store/format/hdf5/program/listing.h"
 #include "store/format/hdf5/program/lzf_filter.h"
 #include "store/format/inflate.h"
+#include "store/os/frame.h"
 
 namespace tensord::hdf5 {
 namespace {
@@ -28,20 +29,24 @@ constexpr std::uint64_t kBaseSeconds = 3;
 /// Slower than any filter.
 constexpr std::uint64_t kBytesPerSecond = 4 << 20;
 
+void require_success(int result) {
+  if (result != 0) fail_system("the HDF5 helper cannot limit its own resources");
+}
+
 /// Allows `bytes` of heap beyond the base. Past that, allocations fail.
 void limit_memory(std::uint64_t bytes) {
   rlimit limit{};
-  getrlimit(RLIMIT_DATA, &limit);
+  require_success(getrlimit(RLIMIT_DATA, &limit));
   limit.rlim_cur = std::min<rlim_t>(kBaseMemoryBytes + bytes, limit.rlim_max);
 #ifndef TENSORD_SANITISED  // A sanitiser reserves terabytes, which would count.
-  setrlimit(RLIMIT_DATA, &limit);
+  require_success(setrlimit(RLIMIT_DATA, &limit));
 #endif
 }
 
 /// Allows, from now, the processor time to decode `bytes`. Past that, SIGPROF ends the process.
 void limit_time(std::uint64_t bytes) {
   const itimerval timer{{}, {static_cast<time_t>(kBaseSeconds + bytes / kBytesPerSecond), 0}};
-  setitimer(ITIMER_PROF, &timer, nullptr);
+  require_success(setitimer(ITIMER_PROF, &timer, nullptr));
 }
 
 Region region_of(const Fd& descriptor, const Place& place) {
@@ -65,30 +70,25 @@ struct OpenFile {
 
 class Server {
  public:
-  /// Returns false once the store has gone.
-  bool serve_one() {
-    FrameHeader header;
-    Fd descriptor;
-    if (!receive(socket_, std::as_writable_bytes(std::span(&header, 1)), &descriptor)) return false;
-    std::string payload(header.size, '\0');
-    if (!receive(socket_, std::as_writable_bytes(std::span(payload)))) return false;
+  /// Throws once the store has gone.
+  void serve_one() {
+    Frame call = channel_.receive([] {});
     try {
-      answer(header.kind, decode_query(payload), std::move(descriptor));
-      send(Kind::end, {});
+      if (call.descriptors.empty()) fail_system("the HDF5 helper was not given the file", EMFILE);
+      answer(static_cast<Kind>(call.code), decode_query(call.message),
+             std::move(call.descriptors[0]));
+      channel_.send({Frame::Kind::end}, [] {});
     } catch (...) {
-      const Error error = current_error();
-      send(Kind::error, encode(TextPair{std::string(to_string(error.code())), error.what()}));
+      channel_.send(Frame::of(current_error()), [] {});
     }
-    return true;
   }
 
  private:
   void send(Kind kind, std::string_view payload) {
-    if (!send_frame(socket_, kind, payload)) std::_Exit(0);
+    channel_.send({Frame::Kind::reply, static_cast<std::uint8_t>(kind), payload}, [] {});
   }
 
   void answer(Kind kind, const Query& query, Fd descriptor) {
-    if (!descriptor) fail_system("the HDF5 helper was not given the file", EMFILE);
     // In a deflated file, any step may have to inflate up to the end.
     const std::uint64_t seek_bytes = query.place.is_deflated != 0 ? query.place.size : 0;
     limit_time(seek_bytes);
@@ -109,10 +109,10 @@ class Server {
       limit_memory(dataset->memory_bytes());
     }
     limit_time(seek_bytes + dataset->work_bytes(query.box));
-    dataset->read(query.box, [&](Bytes piece) { send(Kind::data, as_text(piece)); });
+    dataset->read(query.box, [&](Bytes bytes) { send(Kind::data, as_text(bytes)); });
   }
 
-  const Fd socket_{STDIN_FILENO};
+  FrameChannel channel_{STDIN_FILENO, /*accepts_descriptors=*/true};
   std::optional<OpenFile> open_;
 };
 
@@ -120,7 +120,7 @@ void prepare() {
   // A worker that embeds the store may have descriptors that are not closed on exec.
   syscall(SYS_close_range, STDERR_FILENO + 1, ~0U, 0);
   const rlimit no_core{};
-  setrlimit(RLIMIT_CORE, &no_core);
+  require_success(setrlimit(RLIMIT_CORE, &no_core));
   const int buffer_bytes = kMaxPayloadBytes;
   setsockopt(STDIN_FILENO, SOL_SOCKET, SO_SNDBUF, &buffer_bytes, sizeof(buffer_bytes));
   H5dont_atexit();
@@ -136,8 +136,13 @@ int main(int argc, char** argv) {
     std::fputs("tensord starts this program itself, to read HDF5 files.\n", stderr);
     return 2;
   }
-  tensord::hdf5::prepare();
   tensord::hdf5::Server server;
-  while (server.serve_one()) continue;
-  std::_Exit(0);
+  try {
+    tensord::hdf5::prepare();
+    while (true) server.serve_one();
+  } catch (const tensord::Disconnected&) {
+    std::_Exit(0);
+  } catch (const tensord::Error&) {
+    std::_Exit(1);
+  }
 }

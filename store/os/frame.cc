@@ -1,4 +1,4 @@
-#include "proto/frame.h"
+#include "store/os/frame.h"
 
 #include <linux/sockios.h>
 #include <sys/ioctl.h>
@@ -9,7 +9,6 @@
 #include <cstring>
 #include <thread>
 
-#include "proto/method.h"
 #include "store/base/fail.h"
 #include "store/base/text.h"
 
@@ -31,7 +30,7 @@ struct Header {
 static_assert(sizeof(Header) == 12);
 
 /// Deals with a failed send or receive. It returns if the call should be made again.
-void handle_failure(const std::function<void()>& poll) {
+void handle_failure(const Poll& poll) {
   if (errno == EAGAIN || errno == EINTR) return poll();
   if (errno == EPIPE || errno == ECONNRESET) throw Disconnected("the connection was closed");
   fail_system("cannot use the socket");
@@ -39,10 +38,18 @@ void handle_failure(const std::function<void()>& poll) {
 
 }  // namespace
 
-// The kernel counts descriptors in sockets' buffers against their sender's limit. Without a bound
-// for each connection, workers that stopped reading could make it refuse everyone's.
-void FrameChannel::limit_descriptors_in_flight(std::size_t more,
-                                               const std::function<void()>& poll) {
+Frame Frame::of(const Error& error) {
+  return {Kind::error, static_cast<std::uint8_t>(error.code()), error.what()};
+}
+
+ErrorCode Frame::error_code() const {
+  return std::min(static_cast<ErrorCode>(code), ErrorCode::internal);
+}
+
+// Descriptors that have been sent but not yet received count against the sender's limit. Each
+// connection therefore waits for its peer to catch up; otherwise workers that stopped reading could
+// use up the limit, and the daemon could send descriptors to nobody.
+void FrameChannel::limit_descriptors_in_flight(std::size_t more, const Poll& poll) {
   using namespace std::chrono_literals;
   for (auto pause = 20us; in_flight_ + more > kMaxDescriptors;
        pause = std::min(2 * pause, 100'000us)) {
@@ -57,7 +64,7 @@ void FrameChannel::limit_descriptors_in_flight(std::size_t more,
   in_flight_ += more;
 }
 
-void FrameChannel::send(const Frame& frame, const std::function<void()>& poll) {
+void FrameChannel::send(const Frame& frame, const Poll& poll) {
   const std::size_t count = frame.descriptors.size();
   Header header{kMagic,
                 frame.kind,
@@ -65,16 +72,16 @@ void FrameChannel::send(const Frame& frame, const std::function<void()>& poll) {
                 static_cast<std::uint8_t>(count),
                 static_cast<std::uint32_t>(frame.message.size()),
                 static_cast<std::uint32_t>(frame.data.size())};
-  std::array<iovec, 3> parts{{{&header, sizeof(header)},
-                              {const_cast<char*>(frame.message.data()), frame.message.size()},
-                              {const_cast<std::byte*>(frame.data.data()), frame.data.size()}}};
+  std::array<iovec, 3> buffers{{{&header, sizeof(header)},
+                                {const_cast<char*>(frame.message.data()), frame.message.size()},
+                                {const_cast<std::byte*>(frame.data.data()), frame.data.size()}}};
   std::vector<int> descriptors(count);
   std::ranges::transform(frame.descriptors, descriptors.begin(), &Fd::get);
   limit_descriptors_in_flight(count, poll);
   // What followed half a frame would be taken for the rest of it, and the peer would wait for ever.
   if (is_mid_frame_) throw Disconnected("an earlier frame was cut short");
   for (std::size_t left = sizeof(header) + frame.message.size() + frame.data.size(); left > 0;) {
-    const ssize_t sent = send_some(socket_, parts, descriptors);
+    const ssize_t sent = send_some(socket_, buffers, descriptors);
     if (sent < 0) {
       handle_failure(poll);
       continue;
@@ -87,7 +94,7 @@ void FrameChannel::send(const Frame& frame, const std::function<void()>& poll) {
 
 /// Receives until `bytes` are unread. The buffer grows with what arrives, not with what a header
 /// promises.
-void FrameChannel::fill(std::size_t bytes, const std::function<void()>& poll) {
+void FrameChannel::fill(std::size_t bytes, const Poll& poll) {
   while (end_ - begin_ < bytes) {
     if (begin_ > 0) {
       std::memmove(buffer_.data(), buffer_.data() + begin_, end_ - begin_);
@@ -106,7 +113,7 @@ void FrameChannel::fill(std::size_t bytes, const std::function<void()>& poll) {
   }
 }
 
-Frame FrameChannel::receive(const std::function<void()>& poll) {
+Frame FrameChannel::receive(const Poll& poll) {
   if (begin_ == end_ && buffer_.size() > kKeptBufferBytes) {
     buffer_ = std::vector<char>();
     begin_ = end_ = 0;
@@ -119,9 +126,9 @@ Frame FrameChannel::receive(const std::function<void()>& poll) {
     fail(ErrorCode::invalid_argument, "the other end does not speak tensord's local protocol");
   }
   const std::size_t size = std::size_t{header.message_bytes} + header.data_bytes;
-  if (size > kMaxRequestBytes) {
+  if (size > kMaxFrameBytes) {
     fail(ErrorCode::limit, "the message has {} bytes, and the limit is {}", with_commas(size),
-         with_commas(kMaxRequestBytes));
+         with_commas(kMaxFrameBytes));
   }
   fill(sizeof(Header) + size, poll);
   const char* body = buffer_.data() + begin_ + sizeof(Header);

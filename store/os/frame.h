@@ -1,16 +1,20 @@
-// The local transport's framing. docs/protocol.md describes the bytes.
+// Calls and replies as frames on a Unix socket. Workers talk to the daemon in this way, and so does
+// the store to its HDF5 helper. docs/protocol.md describes the bytes.
 #pragma once
 
 #include <cstdint>
-#include <functional>
-#include <span>
 #include <string_view>
 #include <vector>
 
+#include "store/base/bytes.h"
+#include "store/base/wait.h"
 #include "store/os/socket.h"
 #include "tensord/error.h"
 
 namespace tensord {
+
+/// The most that the message and the data of one frame can have together.
+inline constexpr std::size_t kMaxFrameBytes = 32 << 20;
 
 /// The connection failed, as opposed to the call. Another connection may do better.
 class Disconnected : public Error {
@@ -20,17 +24,21 @@ class Disconnected : public Error {
 
 struct Frame {
   enum class Kind : std::uint8_t {
-    call,        ///< `code` is a Method.
+    call,        ///< `code` says what is asked for.
     reply,       ///< More frames follow.
     last_reply,  ///< It ends the call.
     end,         ///< It ends the call, and has no message.
     error,       ///< It ends the call. `code` is an ErrorCode, and the message is plain text.
   };
 
+  /// The frame that reports `error`, which must outlive it.
+  static Frame of(const Error& error);
+  ErrorCode error_code() const;
+
   Kind kind = Kind::end;
   std::uint8_t code = 0;
   std::string_view message{};
-  std::span<const std::byte> data{};
+  Bytes data{};
   std::vector<Fd> descriptors{};
 };
 
@@ -44,14 +52,14 @@ class FrameChannel {
   FrameChannel(int socket, bool accepts_descriptors)
       : socket_(socket), accepts_descriptors_(accepts_descriptors) {}
 
-  void send(const Frame& frame, const std::function<void()>& poll);
+  void send(const Frame& frame, const Poll& poll);
 
-  /// The frame's views last until the next call.
-  Frame receive(const std::function<void()>& poll);
+  /// The frame's message and data point into this object, and are valid until the next receive.
+  Frame receive(const Poll& poll);
 
  private:
-  void fill(std::size_t bytes, const std::function<void()>& poll);
-  void limit_descriptors_in_flight(std::size_t more, const std::function<void()>& poll);
+  void fill(std::size_t bytes, const Poll& poll);
+  void limit_descriptors_in_flight(std::size_t more, const Poll& poll);
 
   int socket_;
   bool accepts_descriptors_;
