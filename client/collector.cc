@@ -34,7 +34,7 @@ TensorInfo describe(const Header& header) {
 }
 
 std::vector<Tensor> Collector::finish() {
-  if (!receiver_.is_complete()) fail(ErrorCode::internal, "the daemon sent too few bytes");
+  receiver_.finish();
   return std::move(tensors_);
 }
 

@@ -101,27 +101,20 @@ void Checkpoint::stream(const Filter& filter, const StreamSink& sink,
   const auto start = [&] {
     if (!std::exchange(has_started, true)) sink.start(tensors);
   };
-  std::size_t next = 0;
-  std::uint64_t left = 0;  // Of the tensor before `next`.
-  const auto find_unfinished = [&] {
-    while (left == 0 && next < tensors.size()) left = tensors[next++].bytes();
-    return left > 0;
-  };
+  Receiver receiver;
   const std::vector<Skipped> skipped =
       call_fetch(*state_, request, call, [&](const auto& reply, const Payload& payload) {
-        for (const auto& header : reply.tensors()) tensors.push_back(describe(header));
-        for (Bytes bytes : payload.data) {
-          while (!bytes.empty()) {
-            start();
-            if (!find_unfinished()) fail(ErrorCode::internal, "the daemon sent too many bytes");
-            const Bytes piece = bytes.first(std::min<std::uint64_t>(left, bytes.size()));
-            sink.data(next - 1, piece);
-            left -= piece.size();
-            bytes = bytes.subspan(piece.size());
-          }
+        for (const auto& header : reply.tensors()) {
+          const std::size_t number = tensors.size();
+          receiver.expect(tensors.emplace_back(describe(header)).bytes(), 1,
+                          [&, number](Bytes bytes) {
+                            start();
+                            sink.data(number, bytes);
+                          });
         }
+        for (const Bytes bytes : payload.data) receiver.feed(bytes);
       });
-  if (find_unfinished()) fail(ErrorCode::internal, "the daemon sent too few bytes");
+  receiver.finish();
   start();
   report(*this, skipped, sink.on_skipped);
 }

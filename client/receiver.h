@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <vector>
 
 #include "proto/messages.h"
@@ -9,10 +10,16 @@
 
 namespace tensord {
 
-/// Puts the data of a Fetch where it belongs, and widens what was sent narrow.
+/// Splits the data of a Fetch, which is all its tensors one after another, back into tensors.
 class Receiver {
  public:
-  /// The next `count` elements in the stream are those of `header`, to be written at `out`.
+  using Sink = std::function<void(Bytes)>;
+
+  /// The next tensor has `size` bytes, which `sink` gets in order, in multiples of `block_bytes`.
+  void expect(std::uint64_t size, std::size_t block_bytes, Sink sink);
+
+  /// The next tensor has `count` elements, to be written at `out` as `dtype`. They are widened if
+  /// `header` says that the daemon sends a narrower dtype.
   void expect(const v1::FetchReply::Header& header, DType dtype, std::int64_t count,
               std::byte* out);
 
@@ -20,18 +27,19 @@ class Receiver {
   void feed(Bytes bytes);
 
   bool is_complete() const { return targets_.empty(); }
+  /// Throws unless is_complete().
+  void finish() const;
   std::int64_t elements_written() const { return written_; }
 
  private:
   struct Target {
-    DType sent;
-    DType dtype;
-    std::int64_t left;
-    std::byte* out;
+    std::uint64_t bytes_left;
+    std::size_t block_bytes;
+    Sink sink;
   };
 
-  /// Converts as many whole blocks as belong to the first target, and returns their size.
-  std::size_t write(Bytes bytes);
+  /// Passes on the whole blocks in `bytes` that belong to the first target, and returns their size.
+  std::size_t deliver(Bytes bytes);
 
   std::deque<Target> targets_;
   std::vector<std::byte> partial_block_;

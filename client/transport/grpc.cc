@@ -1,5 +1,7 @@
+#include <google/protobuf/io/coded_stream.h>
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/grpcpp.h>
+#include <grpcpp/support/proto_buffer_reader.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -25,34 +27,26 @@ void claim_grpc() {
        "workers with spawn, connect only after the fork, or use a local daemon with --upstream.");
 }
 
-/// Hands a message to `on_reply`, with the data field, which comes first, left in its slices.
-void deliver(const grpc::ByteBuffer& buffer, const OnReply& on_reply) {
-  std::vector<grpc::Slice> slices;
-  if (buffer.Length() > 0 && !buffer.Dump(&slices).ok()) {
-    fail(ErrorCode::internal, "a reply cannot be read");
-  }
-  enum { key, length, body } state = key;
-  std::uint64_t left = 0;
-  int shift = 0;
+/// Hands a reply to `on_reply`. The data field, which the daemon puts first, is not copied: the
+/// payload points into gRPC's own buffers.
+void deliver(grpc::ByteBuffer& reply, const OnReply& on_reply) {
+  const auto require = [](bool is_read) {
+    if (!is_read) fail(ErrorCode::internal, "a reply cannot be read");
+  };
+  grpc::ProtoBufferReader reader(&reply);
+  google::protobuf::io::CodedInputStream input(&reader);
+  int left = 0;
+  if (input.ExpectTag(kDataTag)) require(input.ReadVarintSizeAsInt(&left));
   std::vector<Bytes> data;
-  std::string message;
-  for (const grpc::Slice& slice : slices) {
-    Bytes bytes = std::as_bytes(std::span(slice.begin(), slice.size()));
-    while (state != body && !bytes.empty()) {
-      const auto byte = std::to_integer<std::uint64_t>(bytes[0]);
-      if (state == key && byte != kDataTag) {
-        state = body;
-        break;
-      }
-      if (state == length) left |= (byte & 0x7f) << std::exchange(shift, shift + 7);
-      state = state == key || (byte >= 0x80 && shift < 35) ? length : body;
-      bytes = bytes.subspan(1);
-    }
-    const std::size_t taken = std::min<std::uint64_t>(left, bytes.size());
-    if (taken > 0) data.push_back(bytes.first(taken));
-    left -= taken;
-    message += as_text(bytes.subspan(taken));
+  for (int size = 0; left > 0; left -= size) {
+    const void* start = nullptr;
+    require(input.GetDirectBufferPointer(&start, &size));
+    size = std::min(size, left);
+    data.emplace_back(static_cast<const std::byte*>(start), size);
+    input.Skip(size);
   }
+  std::string message;
+  require(input.ReadString(&message, static_cast<int>(reply.Length()) - input.CurrentPosition()));
   on_reply(message, {data});
 }
 
