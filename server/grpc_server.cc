@@ -81,6 +81,9 @@ class FrontEnd final : public grpc::Service {
       : service_(service),
         token_(config.token_file.empty() ? "" : read_token(config.token_file)),
         admin_token_(config.admin_token_file.empty() ? "" : read_token(config.admin_token_file)) {
+    // These internal classes are what gRPC's generated code uses. Its public ways to serve raw
+    // bytes are all asynchronous, so they would need a thread pool of our own and a hand-over for
+    // each reply, and its public synchronous way copies every tensor into a message.
     using Handler =
         grpc::internal::ServerStreamingHandler<FrontEnd, grpc::ByteBuffer, grpc::ByteBuffer>;
     for (std::size_t i = 0; i < paths_.size(); ++i) {

@@ -1,7 +1,6 @@
 #include "service/service.h"
 
 #include <google/protobuf/io/coded_stream.h>
-#include <google/protobuf/wire_format_lite.h>
 
 #include "service/calls.h"
 #include "store/base/fail.h"
@@ -12,23 +11,34 @@
 namespace tensord {
 namespace {
 
-/// An item of two bytes parses into fifty times that, so a batch is counted before it is parsed.
-void limit_items(std::string_view request) {
-  constexpr std::size_t kMaxFields = kMaxTensors + 16;
-  if (request.size() / 2 <= kMaxFields) return;
-  google::protobuf::io::CodedInputStream input(
-      reinterpret_cast<const std::uint8_t*>(request.data()), static_cast<int>(request.size()));
-  std::size_t fields = 0;
-  while (google::protobuf::internal::WireFormatLite::SkipField(&input, input.ReadTag())) {
-    if (++fields > kMaxFields) {
-      fail(ErrorCode::limit, "a batch can ask for {} tensors", with_commas(kMaxTensors));
+/// Counts the fields of a serialised message, and those of the single messages nested in it, such
+/// as a DigestRequest's FetchRequest. It stops where the bytes are malformed, as the parser will.
+std::size_t count_fields(std::string_view bytes, const google::protobuf::Descriptor& type) {
+  enum WireType { varint = 0, fixed64 = 1, delimited = 2, fixed32 = 5 };
+  google::protobuf::io::CodedInputStream input(reinterpret_cast<const std::uint8_t*>(bytes.data()),
+                                               static_cast<int>(bytes.size()));
+  std::size_t count = 0;
+  for (std::uint32_t tag = 0; (tag = input.ReadTag()) != 0; ++count) {
+    const std::uint32_t wire = tag & 7;
+    int size = wire == fixed64 ? 8 : wire == fixed32 ? 4 : 0;
+    if (std::uint64_t value = 0; wire == varint && !input.ReadVarint64(&value)) break;
+    if ((wire == delimited && !input.ReadVarintSizeAsInt(&size)) || !input.Skip(size)) break;
+    const auto* field = type.FindFieldByNumber(static_cast<int>(tag >> 3));
+    if (field != nullptr && field->message_type() != nullptr && !field->is_repeated()) {
+      count +=
+          count_fields(bytes.substr(input.CurrentPosition() - size, size), *field->message_type());
     }
   }
+  return count;
 }
 
 template <typename Request>
 void run(void (*handler)(Call&, const Request&), Call& call, std::string_view bytes) {
-  limit_items(bytes);
+  // An item of two bytes takes fifty times that once parsed, so the items are counted first.
+  constexpr std::size_t kMaxFields = kMaxTensors + 16;
+  if (bytes.size() > kMaxFields && count_fields(bytes, *Request::descriptor()) > kMaxFields) {
+    fail(ErrorCode::limit, "a batch can ask for {} tensors", with_commas(kMaxTensors));
+  }
   Request request;
   parse(bytes, request);
   handler(call, request);
