@@ -106,7 +106,6 @@ class Daemon {
 
  private:
   void observe(const Outcome& outcome) {
-    if (metrics_) metrics_->record(outcome);
     has_worked_ = true;
     const Level level = level_of(outcome);
     if (!is_logged(level)) return;

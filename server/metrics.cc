@@ -1,9 +1,7 @@
 #include "server/metrics.h"
 
-#include <prometheus/counter.h>
 #include <prometheus/exposer.h>
-#include <prometheus/histogram.h>
-#include <prometheus/registry.h>
+#include <prometheus/metric_family.h>
 
 #include "store/base/fail.h"
 #include "store/base/text.h"
@@ -11,21 +9,53 @@
 namespace tensord {
 namespace {
 
-/// Reads the service's figures at each scrape.
-class StatCollector final : public prometheus::Collectable {
- public:
-  explicit StatCollector(const Service& service) : service_(service) {}
+using prometheus::ClientMetric;
+using prometheus::MetricFamily;
+using enum prometheus::MetricType;
 
-  std::vector<prometheus::MetricFamily> Collect() const override {
-    std::vector<prometheus::MetricFamily> families;
+ClientMetric& add(MetricFamily& family, std::uint64_t value,
+                  std::vector<ClientMetric::Label> labels) {
+  ClientMetric& metric = family.metric.emplace_back();
+  metric.label = std::move(labels);
+  metric.counter.value = metric.gauge.value = static_cast<double>(value);
+  return metric;
+}
+
+std::vector<MetricFamily> call_metrics(const Service& service) {
+  MetricFamily requests{"tensord_requests_total", "Calls, by transport and method", Counter, {}};
+  MetricFamily errors{"tensord_errors_total", "Failed calls, by transport and cause", Counter, {}};
+  MetricFamily served{"tensord_served_bytes_total", "Bytes of tensors, by transport", Counter, {}};
+  MetricFamily latency{"tensord_request_seconds", "How long calls took", Histogram, {}};
+  for (const auto& [name, counts] : service.call_counts()) {
+    const ClientMetric::Label transport{"transport", std::string(name)};
+    add(served, counts.served_bytes, {transport});
+    for (const auto& [code, count] : counts.errors) {
+      add(errors, count, {{"code", std::string(to_string(code))}, transport});
+    }
+    for (const auto& [method, calls] : counts.methods) {
+      const ClientMetric::Label label{"method", std::string(to_string(method))};
+      add(requests, calls.started, {label, transport});
+      auto& histogram = add(latency, 0, {label, transport}).histogram;
+      histogram.sample_count = calls.ended_within.back();
+      histogram.sample_sum = calls.seconds;
+      for (std::size_t i = 0; i < kLatencyBounds.size(); ++i) {
+        histogram.bucket.push_back({calls.ended_within[i], kLatencyBounds[i]});
+      }
+    }
+  }
+  return {requests, errors, served, latency};
+}
+
+class ServiceMetrics final : public prometheus::Collectable {
+ public:
+  explicit ServiceMetrics(const Service& service) : service_(service) {}
+
+  std::vector<MetricFamily> Collect() const override {
+    std::vector<MetricFamily> families = call_metrics(service_);
     for (const Stat& stat : service_.stats()) {
-      prometheus::ClientMetric metric;
-      metric.counter.value = metric.gauge.value = static_cast<double>(stat.value);
-      families.push_back({"tensord_" + std::string(stat.name),
-                          std::string(stat.help),
-                          stat.name.ends_with("_total") ? prometheus::MetricType::Counter
-                                                        : prometheus::MetricType::Gauge,
-                          {metric}});
+      const auto type = stat.name.ends_with("_total") ? Counter : Gauge;
+      families.push_back({"tensord_" + std::string(stat.name), std::string(stat.help), type, {}});
+      add(families.back(), stat.value, {});
     }
     return families;
   }
@@ -37,27 +67,12 @@ class StatCollector final : public prometheus::Collectable {
 }  // namespace
 
 struct Metrics::State {
-  using Counters = prometheus::Family<prometheus::Counter>;
-
   State(const std::string& address, const Service& service)
-      : stats(std::make_shared<StatCollector>(service)), exposer(address) {
-    exposer.RegisterCollectable(registry);
-    exposer.RegisterCollectable(stats);
+      : metrics(std::make_shared<ServiceMetrics>(service)), exposer(address) {
+    exposer.RegisterCollectable(metrics);
   }
 
-  Counters& counters(const char* name, const char* help) const {
-    return prometheus::BuildCounter().Name(name).Help(help).Register(*registry);
-  }
-
-  std::shared_ptr<prometheus::Registry> registry = std::make_shared<prometheus::Registry>();
-  Counters& requests = counters("tensord_requests_total", "Calls, by transport and method");
-  Counters& errors = counters("tensord_errors_total", "Failed calls, by transport and cause");
-  Counters& served = counters("tensord_served_bytes_total", "Bytes of tensors, by transport");
-  prometheus::Family<prometheus::Histogram>& latency = prometheus::BuildHistogram()
-                                                           .Name("tensord_request_seconds")
-                                                           .Help("How long calls took")
-                                                           .Register(*registry);
-  std::shared_ptr<StatCollector> stats;
+  std::shared_ptr<ServiceMetrics> metrics;
   prometheus::Exposer exposer;
 };
 
@@ -70,22 +85,5 @@ Metrics::Metrics(const std::string& address, const Service& service) {
 }
 
 Metrics::~Metrics() = default;
-
-void Metrics::record(const Outcome& outcome) {
-  static const prometheus::Histogram::BucketBoundaries kSeconds{1e-5, 1e-4, 1e-3, 0.01,
-                                                                0.1,  1,    10,   100};
-  const std::string transport(outcome.caller.transport);
-  const prometheus::Labels labels{{"transport", transport},
-                                  {"method", std::string(to_string(outcome.method))}};
-  state_->requests.Add(labels).Increment();
-  state_->served.Add({{"transport", transport}}).Increment(static_cast<double>(outcome.bytes));
-  // A hold ends by being cancelled, after any length of time.
-  if (outcome.error && outcome.error->code() == ErrorCode::cancelled) return;
-  state_->latency.Add(labels, kSeconds)
-      .Observe(std::chrono::duration<double>(outcome.time).count());
-  if (!outcome.error) return;
-  const std::string code(to_string(outcome.error->code()));
-  state_->errors.Add({{"transport", transport}, {"code", code}}).Increment();
-}
 
 }  // namespace tensord

@@ -7,13 +7,12 @@
 
 namespace tensord {
 
-/// Serves Prometheus metrics over HTTP. No label holds text that a caller chose.
+/// Serves the service's figures to Prometheus over HTTP, reading them afresh for each scrape. No
+/// label holds text that a caller chose.
 class Metrics {
  public:
   Metrics(const std::string& address, const Service& service);
   ~Metrics();
-
-  void record(const Outcome& outcome);
 
  private:
   struct State;

@@ -84,26 +84,48 @@ void Service::call(Method method, std::string_view request, const Caller& caller
   const auto start = std::chrono::steady_clock::now();
   Call call{*this, caller, exchange};
   Outcome outcome{method, caller};
-  ++requests_;
+  count_start(method, caller);
   try {
     dispatch(method, call, request);
   } catch (const std::exception&) {
     outcome.error = current_error();
-    errors_ += outcome.error->code() == ErrorCode::cancelled ? 0 : 1;
   }
-  served_ += call.served;
   clients_.count_request(caller.id, call.served);
   outcome.bytes = call.served;
   outcome.time = std::chrono::steady_clock::now() - start;
-  if (observer_) observer_(outcome);
+  record(outcome);
   if (outcome.error) throw Error(*outcome.error);
 }
 
 void Service::refuse(Method method, const Caller& caller, const Error& error) {
-  ++requests_;
-  ++errors_;
-  if (observer_) observer_({method, caller, error});
+  count_start(method, caller);
+  record({method, caller, error});
   throw Error(error);
+}
+
+void Service::count_start(Method method, const Caller& caller) {
+  const std::lock_guard lock(counts_mutex_);
+  ++counts_[caller.transport].methods[method].started;
+}
+
+void Service::record(const Outcome& outcome) {
+  if (observer_) observer_(outcome);
+  const std::lock_guard lock(counts_mutex_);
+  CallCounts& counts = counts_[outcome.caller.transport];
+  counts.served_bytes += outcome.bytes;
+  if (outcome.error && outcome.error->code() == ErrorCode::cancelled) return;
+  if (outcome.error) ++counts.errors[outcome.error->code()];
+  CallCounts::OfMethod& method = counts.methods[outcome.method];
+  const double seconds = std::chrono::duration<double>(outcome.time).count();
+  method.seconds += seconds;
+  for (std::size_t i = 0; i < kLatencyBounds.size(); ++i) {
+    if (seconds <= kLatencyBounds[i]) ++method.ended_within[i];
+  }
+}
+
+std::map<std::string_view, CallCounts> Service::call_counts() const {
+  const std::lock_guard lock(counts_mutex_);
+  return counts_;
 }
 
 std::uint64_t Service::preload(const std::string& checkpoint, std::optional<DType> dtype,
@@ -116,6 +138,14 @@ std::uint64_t Service::preload(const std::string& checkpoint, std::optional<DTyp
 
 std::vector<Stat> Service::stats() const {
   const CacheUsage usage = store_.cache.usage();
+  std::uint64_t calls = 0;
+  std::uint64_t errors = 0;
+  std::uint64_t served = 0;
+  for (const auto& [transport, counts] : call_counts()) {
+    for (const auto& [method, of_method] : counts.methods) calls += of_method.started;
+    for (const auto& [code, count] : counts.errors) errors += count;
+    served += counts.served_bytes;
+  }
   return {
       {"budget_bytes", "The most shared memory that the cache may take", usage.budget},
       {"cached_bytes", "Shared memory in segments", usage.bytes},
@@ -125,9 +155,9 @@ std::vector<Stat> Service::stats() const {
       {"segments", "Segments in the cache", usage.segments},
       {"checkpoints", "Checkpoint versions that are open", store_.catalog.size()},
       {"clients", "Clients that are connected", clients_.all().size()},
-      {"calls_total", "Calls over all transports", requests_},
-      {"failed_calls_total", "Calls that failed, other than by cancellation", errors_},
-      {"delivered_bytes_total", "Bytes of tensors delivered over all transports", served_},
+      {"calls_total", "Calls over all transports", calls},
+      {"failed_calls_total", "Calls that failed, other than by cancellation", errors},
+      {"delivered_bytes_total", "Bytes of tensors delivered over all transports", served},
       {"decoded_bytes_total", "Bytes of tensors built in the cache", usage.decoded_bytes},
       {"hits_total", "Results that were found in the cache", usage.hits},
       {"misses_total", "Results that had to be built", usage.misses},

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <atomic>
 #include <chrono>
 #include <functional>
+#include <mutex>
 #include <optional>
 #include <string_view>
 
-#include "proto/method.h"
+#include "service/call_counts.h"
 #include "service/clients.h"
 #include "service/exchange.h"
 #include "store/cache/store.h"
@@ -52,18 +52,23 @@ class Service {
   /// Counters end in "_total".
   std::vector<Stat> stats() const;
 
+  /// By the name of the transport.
+  std::map<std::string_view, CallCounts> call_counts() const;
+
   Store& store() { return store_; }
   Clients& clients() { return clients_; }
   std::uint64_t id() const { return id_; }
 
  private:
+  void count_start(Method method, const Caller& caller);
+  void record(const Outcome& outcome);
+
   const std::uint64_t id_;
   const Observer observer_;
   Clients clients_;
   Store store_;
-  std::atomic<std::uint64_t> requests_ = 0;
-  std::atomic<std::uint64_t> errors_ = 0;
-  std::atomic<std::uint64_t> served_ = 0;
+  mutable std::mutex counts_mutex_;
+  std::map<std::string_view, CallCounts> counts_;
 };
 
 }  // namespace tensord

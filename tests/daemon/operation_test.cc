@@ -60,6 +60,8 @@ TEST_CASE("metrics count requests, errors, bytes and sharing" * doctest::skip(!k
   for (const char* line : {R"(tensord_requests_total{method="Fetch",transport="grpc"} 2)",
                            R"(tensord_errors_total{code="tensor_not_found",transport="grpc"} 1)",
                            R"(tensord_request_seconds_count{method="Fetch",transport="unix"} 1)",
+                           R"(_seconds_bucket{method="Fetch",transport="grpc",le="+Inf"} 2)",
+                           "tensord_failed_calls_total 1", "tensord_delivered_bytes_total 10240",
                            R"(tensord_served_bytes_total{transport="unix"} 8192)",
                            R"(tensord_served_bytes_total{transport="grpc"} 2048)",  // Sent as bf16.
                            "tensord_decoded_bytes_total 8192", "tensord_held_bytes 8192",
