@@ -1,17 +1,14 @@
 """One version of a checkpoint, and its tensors."""
 
-from __future__ import annotations
-
+import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from . import _native
+from ._connection import Connection
 from ._errors import warn_of_skipped
 from ._frameworks import Array, DTypeLike, dtype_name, framework_named
 from ._request import Globs, Index, Request, Shard, ShardRules, index_text, make_filter
-
-if TYPE_CHECKING:
-    from ._client import Client
 
 
 class TensorInfo(NamedTuple):
@@ -34,7 +31,7 @@ class Checkpoint:
     array and by no other process.
     """
 
-    def __init__(self, client: Client, native: _native.Checkpoint) -> None:
+    def __init__(self, client: Connection, native: _native.Checkpoint) -> None:
         self.client = client
         self._native = native
 
@@ -199,7 +196,7 @@ class Checkpoint:
         return len(self.keys())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self.client).open, (self.client, self.path, self.version)
+        return operator.methodcaller("open", self.path, self.version), (self.client,)
 
     def __repr__(self) -> str:
         return f"<tensord.Checkpoint {self.path!r}, version {self.version}>"
