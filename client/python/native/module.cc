@@ -116,6 +116,26 @@ nb::list get_many(const Checkpoint& checkpoint, Timeout timeout, const Framework
   }));
 }
 
+/// Gets `names` in one batch, stopping before the first tensor that would pass either limit. As in
+/// load, `dtype` applies only to floating and quantised tensors.
+nb::dict get_small(const Checkpoint& checkpoint, Timeout timeout, const Framework& framework,
+                   const Names& names, DTypeName dtype, std::uint64_t bytes_each,
+                   std::uint64_t bytes_in_all) {
+  const std::optional<DType> cast = to_dtype(dtype);
+  return framework.dict(call(timeout, [&](const CallOptions& options) {
+    std::vector<Request> requests;
+    for (const std::string& name : names) {
+      const TensorInfo& stored = checkpoint.info(name, options);
+      const std::optional<DType> wanted = is_weight(stored.dtype) ? cast : std::nullopt;
+      const std::uint64_t bytes = byte_size(wanted.value_or(stored.dtype), stored.shape);
+      if (bytes > std::min(bytes_each, bytes_in_all)) break;
+      bytes_in_all -= bytes;
+      requests.push_back({name, wanted});
+    }
+    return checkpoint.get_many(requests, {.call = options});
+  }));
+}
+
 /// The arrays, and a sentence about what was left out, which is empty if nothing was.
 nb::tuple load(const Checkpoint& checkpoint, Timeout timeout, const Framework& framework,
                const Filter& filter, bool read_only) {
@@ -204,6 +224,7 @@ void bind_checkpoint(nb::module_& module) {
            })
       .def("get", get)
       .def("get_many", get_many)
+      .def("get_small", get_small)
       .def("load", load)
       .def("warm", warm);
 }

@@ -52,6 +52,16 @@ class Checkpoint:
         read_only: bool,
         /,
     ) -> list[Any]: ...
+    def get_small(
+        self,
+        timeout: _Timeout,
+        framework: Framework,
+        names: Sequence[str],
+        dtype: str | None,
+        bytes_each: int,
+        bytes_in_all: int,
+        /,
+    ) -> dict[str, Any]: ...
     def load(
         self, timeout: _Timeout, framework: Framework, filter: Filter, read_only: bool, /
     ) -> tuple[dict[str, Any], str]: ...

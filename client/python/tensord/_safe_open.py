@@ -1,5 +1,6 @@
 """The interface of safetensors' `safe_open`, over any checkpoint."""
 
+import functools
 from typing import Any, Self, TypeAlias
 
 from . import _native
@@ -8,6 +9,7 @@ from ._client import Client, Path
 from ._errors import InvalidArgumentError
 from ._frameworks import TORCH_NAMES, Array, DTypeLike, dtype_name, framework_named
 from ._paths import open_path
+from ._read_ahead import ReadAhead
 from ._request import Index
 
 Device: TypeAlias = Any
@@ -39,10 +41,15 @@ class _Delivery:
         is_cast = self.dtype is not None and _native.is_weight(checkpoint.info(name).dtype)
         return self.dtype if is_cast else None
 
-    def get(self, checkpoint: Checkpoint, name: str, index: Index | None = None) -> Array:
+    def fetch(self, checkpoint: Checkpoint, name: str, index: Index | None = None) -> Array:
         dtype = self.cast_for(checkpoint, name)
-        array = checkpoint.get(name, index, dtype=dtype, framework=self.framework)
+        return checkpoint.get(name, index, dtype=dtype, framework=self.framework)
+
+    def to_device(self, array: Array) -> Array:
         return array if self.device is None else array.to(self.device)
+
+    def get(self, checkpoint: Checkpoint, name: str, index: Index | None = None) -> Array:
+        return self.to_device(self.fetch(checkpoint, name, index))
 
     def load(self, checkpoint: Checkpoint) -> dict[str, Array]:
         if self.device is None:
@@ -110,7 +117,11 @@ class safe_open:
         client: Client | None = None,
     ) -> None:
         self._delivery = _Delivery(framework, device, dtype)
-        self._opened: Checkpoint | None = open_path(filename, client, variant)
+        checkpoint = open_path(filename, client, variant)
+        get_one = functools.partial(self._delivery.fetch, checkpoint)
+        self._opened: ReadAhead | None = ReadAhead(
+            checkpoint, framework, self._delivery.dtype, get_one
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -119,10 +130,14 @@ class safe_open:
         self._opened = None
 
     @property
-    def _checkpoint(self) -> Checkpoint:
+    def _reader(self) -> ReadAhead:
         if self._opened is None:
             raise InvalidArgumentError("the file is closed. Use it inside its `with` block.")
         return self._opened
+
+    @property
+    def _checkpoint(self) -> Checkpoint:
+        return self._reader.checkpoint
 
     def keys(self) -> list[str]:
         """The names of the tensors, sorted."""
@@ -141,7 +156,7 @@ class safe_open:
 
     def get_tensor(self, name: str) -> Array:
         """One whole tensor."""
-        return self._delivery.get(self._checkpoint, name)
+        return self._delivery.to_device(self._reader.get(name))
 
     def get_tensors(self) -> dict[str, Array]:
         """Every tensor, by name."""
