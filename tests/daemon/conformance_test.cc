@@ -1,11 +1,13 @@
 // One suite that every transport passes.
 #include <fcntl.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <cstring>
 #include <random>
 #include <thread>
 
+#include "store/base/wait.h"
 #include "tests/daemon/served.h"
 #include "tests/support/naive.h"
 
@@ -162,6 +164,32 @@ TEST_CASE_FIXTURE(Transport, "a deadline or a stop token ends a call") {
   std::stop_source source;
   source.request_stop();
   CHECK_FAILS(checkpoint.load({}, {.call = {.stop = source.get_token()}}), cancelled, "cancelled");
+
+  // The call is under way, since `interrupt` runs when its first bytes arrive.
+  const auto stream_until = [&](const CallOptions& call, const std::function<void()>& interrupt) {
+    std::uint64_t received = 0;
+    const AtExit check([&] { CHECK((received > 0 && received < kTensors.back().bytes())); });
+    const auto take = [&](std::size_t, std::span<const std::byte> bytes) {
+      received += bytes.size();
+      interrupt();
+    };
+    checkpoint.stream({.include = {"large"}}, {[](const auto&) {}, take}, call);
+  };
+  source = {};
+  CHECK_FAILS(stream_until({.stop = source.get_token()}, [&] { source.request_stop(); }), cancelled,
+              "cancelled");
+  const auto soon = std::chrono::steady_clock::now() + std::chrono::seconds(1);
+  CHECK_FAILS(stream_until({.deadline = soon}, [&] { std::this_thread::sleep_until(soon); }),
+              deadline_exceeded, "deadline");
+
+  if (endpoint != "embedded:") {  // The call is waiting for a daemon that does not answer.
+    kill(served.daemon.pid(), SIGSTOP);
+    const AtExit resume([&] { kill(served.daemon.pid(), SIGCONT); });
+    REQUIRE(waitpid(served.daemon.pid(), nullptr, WUNTRACED) > 0);
+    const CallOptions brief{.deadline = std::chrono::steady_clock::now() + 5 * kPollInterval};
+    CHECK_FAILS(checkpoint.get("large", {.call = brief}), deadline_exceeded, "deadline");
+  }
+
   const StreamSink throwing{[](const auto&) {},
                             [](std::size_t, auto) { throw std::domain_error("mine"); }};
   CHECK_THROWS_AS(checkpoint.stream({}, throwing), std::domain_error);
