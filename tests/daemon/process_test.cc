@@ -184,6 +184,10 @@ TEST_CASE("a worker that breaks the protocol harms no other") {
       for (int i = 0; i < 1'100'000; ++i) items.append("\x1a\0", 2);
       raw.send({Frame::Kind::call, 1, items});
       CHECK_SAYS(raw.receive().message, "1,000,000 tensors");
+      // Inside a DigestRequest, in two fields of 1,100,000 bytes that the parser would merge.
+      const std::string half = "\x0a\xe0\x91\x43" + items.substr(0, 1'100'000);
+      raw.send({Frame::Kind::call, std::uint8_t(Method::digest), half + half});
+      CHECK_SAYS(raw.receive().message, "1,000,000 tensors");
     }
     SUBCASE("stray descriptors") {
       Frame frame{Frame::Kind::call, 1};
