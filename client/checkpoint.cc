@@ -1,4 +1,5 @@
-// What a checkpoint says about itself. Its tensors come through fetch.cc.
+// The methods of Checkpoint that describe it: names, shapes and metadata. Those that deliver
+// tensors are in fetch.cc.
 #include "tensord/checkpoint.h"
 
 #include "client/checkpoint_state.h"

@@ -1,3 +1,5 @@
+// What all copies of one Checkpoint share: the link, the hold on its version, and the listings
+// fetched so far.
 #pragma once
 
 #include <atomic>
@@ -9,8 +11,9 @@
 
 namespace tensord {
 
-/// A value that is made on first use. It takes no lock, so a fork can leave none held; threads that
-/// race each make the value, and all get the first.
+/// A value that is made on first use. It takes no lock, because a forked child could inherit a lock
+/// in its held state. Threads that race each make a value, and all get the one that was finished
+/// first.
 template <typename T>
 class Lazy {
  public:

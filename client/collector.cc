@@ -8,7 +8,8 @@ namespace {
 
 using Header = v1::FetchReply::Header;
 
-/// Private memory for each of `tensors`. Neighbours share an allocation, to fill huge pages.
+/// Private memory for each of `tensors`. Consecutive tensors share an allocation, so that small
+/// ones get huge pages too.
 std::vector<std::shared_ptr<std::byte>> allocate(const std::vector<TensorInfo>& tensors) {
   constexpr std::uint64_t kGroupBytes = 32 << 20;
   std::vector<std::shared_ptr<std::byte>> places;
@@ -44,7 +45,7 @@ void Collector::add(TensorInfo tensor, std::shared_ptr<std::byte> data) {
 }
 
 void Collector::map(const v1::FetchReply& reply, const Payload& payload) {
-  const Mapper::Wish wish{read_only_, /*is_alone=*/reply.tensors_size() == 1};
+  const Mapper::Options options{read_only_, /*is_alone=*/reply.tensors_size() == 1};
   for (const Header& header : reply.tensors()) {
     TensorInfo tensor = describe(header);
     const std::uint64_t size = tensor.bytes();
@@ -58,7 +59,7 @@ void Collector::map(const v1::FetchReply& reply, const Payload& payload) {
     }
     const auto& segment = reply.segments(static_cast<int>(place));
     add(std::move(tensor), mapper_->map({payload.descriptors[place], segment.id(), segment.size()},
-                                        header.offset(), size, wish));
+                                        header.offset(), size, options));
   }
 }
 

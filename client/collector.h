@@ -9,8 +9,8 @@ namespace tensord {
 
 TensorInfo describe(const v1::FetchReply::Header& header);
 
-/// Builds tensors from the replies to a Fetch: in shared memory if the link has any, and else in
-/// private memory.
+/// Turns the replies to a Fetch into tensors. It maps them if the daemon can share memory with this
+/// process, and otherwise receives their bytes into private memory.
 class Collector {
  public:
   Collector(Link& link, bool read_only)

@@ -1,4 +1,4 @@
-// How a checkpoint's tensors get to the worker.
+// The methods of Checkpoint that deliver tensors, or have the daemon build them.
 #include "client/checkpoint_state.h"
 #include "client/collector.h"
 #include "store/base/fail.h"

@@ -22,7 +22,7 @@ bool Hold::renew_if_ended(const CallOptions& call) {
   return !lock || is_gone_ || !lease_->has_ended() || renew(call);
 }
 
-// A failure is not reported here: the next call about the version meets the same cause.
+// A failure is not thrown from here, because the next call about the version will report it.
 bool Hold::renew(const CallOptions& call) {
   auto request = about<v1::OpenRequest>(opened_);
   request.set_renewal(true);
@@ -46,7 +46,8 @@ void HoldWatcher::watch(const std::shared_ptr<Hold>& hold) {
 void HoldWatcher::run(const std::stop_token& stop) {
   bool is_reachable = true;
   std::unique_lock lock(mutex_);
-  // A look takes microseconds. With a millisecond's pause for each, many holds cost no more.
+  // Checking a hold takes microseconds. Pausing a millisecond longer for each keeps this thread
+  // nearly idle, however many there are.
   const auto pause = [&] { return (is_reachable ? 100ms : 500ms) + 1ms * holds_.size(); };
   while (!stopped_.wait_for(lock, stop, pause(), [&] { return stop.stop_requested(); })) {
     std::erase_if(holds_, [](const auto& hold) { return hold.expired(); });

@@ -29,10 +29,11 @@ class Hold {
   /// The id of the daemon that last gave the hold.
   std::uint64_t daemon() const { return daemon_; }
 
-  /// For after a call about this version, which the daemon with that id answered.
+  /// Call this after a request about this version, with the id of the daemon that answered. It
+  /// renews the hold if that daemon is a new one, or if the lease has ended.
   void renew_if_lost(std::uint64_t answering, const CallOptions& call);
 
-  /// For when there has been no call. Returns false if the daemon is out of reach.
+  /// Renews the hold if its lease has ended. Returns false if the daemon is out of reach.
   bool renew_if_ended(const CallOptions& call);
 
  private:
@@ -41,15 +42,16 @@ class Hold {
   Link& link_;
   v1::OpenReply opened_;
   std::atomic<std::uint64_t> daemon_;
-  /// Held while the lease is looked at or renewed. Nobody waits for it, so a fork may leave it
-  /// held.
+  /// Guards the members below. It is only ever tried and never waited for, so a forked child that
+  /// inherits it locked does not hang.
   std::mutex mutex_;
   std::unique_ptr<Lease> lease_;
   bool is_gone_ = false;
 };
 
-/// Renews holds whose calls have ended, on a thread that starts with the first. Without it, a
-/// checkpoint that is open but idle would lose its version to the next rename.
+/// Over gRPC, a hold ends when its connection drops. This renews such holds from a background
+/// thread, which starts with the first watch(). Without it, an open but idle checkpoint would lose
+/// its version as soon as its file was replaced.
 class HoldWatcher {
  public:
   void watch(const std::shared_ptr<Hold>& hold);

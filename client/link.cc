@@ -6,8 +6,8 @@
 
 #include "store/base/fail.h"
 #include "store/base/text.h"
-#include "store/format/index.h"
 #include "store/base/wait.h"
+#include "store/format/index.h"
 #include "store/os/mapping.h"
 
 namespace tensord {
@@ -44,7 +44,8 @@ std::string serialise(const Link::Message& request) {
 
 }  // namespace
 
-// A mapping keeps the descriptor's lock without counting against the limit on descriptors.
+// The daemon sends a locked descriptor, and the hold lasts as long as that lock. A mapping of the
+// descriptor keeps the lock too, and does not count against the limit on open files.
 std::unique_ptr<Lease> Transport::lease(const std::string& request, const Poll& poll,
                                         const OnReply& on_reply) {
   struct Mapped final : Lease {
@@ -60,8 +61,9 @@ std::unique_ptr<Lease> Transport::lease(const std::string& request, const Poll& 
   return lease;
 }
 
-/// What one process uses. A forked child leaves its parent's alone, and even unfreed: the
-/// connections are shared with the parent, and any lock may have been held at the fork.
+/// The connections and mappings of one process. A forked child makes its own session, and never
+/// uses or frees its parent's: the sockets are shared with the parent, and any lock may have been
+/// held at the fork.
 struct Link::Session {
   std::unique_ptr<Transport> transport;
   Mapper mapper{transport->on_release()};
@@ -105,7 +107,8 @@ void Link::retrying(const CallOptions& options, const OnReply& on_reply, const A
     has_replied = true;
     on_reply(message, payload);
   };
-  // Every call can be repeated. The second try is for a connection to a daemon that has restarted.
+  // Every call is safe to repeat. There is always a second try, because the first may have used an
+  // old connection to a daemon that has since restarted.
   for (int tries = 1;; ++tries) {
     poll();
     try {

@@ -11,7 +11,7 @@
 
 namespace tensord {
 
-/// A request about the version that `opened` tells of.
+/// A request that names the checkpoint and the version in `opened`.
 template <typename Request>
 Request about(const v1::OpenReply& opened) {
   Request request;
@@ -25,8 +25,9 @@ struct Listing {
   std::vector<Skipped> skipped;
 };
 
-/// Typed calls to one endpoint, with all that is the same for every transport: deadlines,
-/// cancellation, reconnecting, and starting afresh in a forked child. Thread-safe.
+/// Makes calls to one daemon with protobuf messages. It adds to a Transport what is the same for
+/// all of them: deadlines, cancellation, reconnecting, and starting afresh in a forked child.
+/// Thread-safe.
 class Link {
  public:
   using Message = google::protobuf::MessageLite;

@@ -11,7 +11,8 @@ namespace tensord {
 namespace {
 
 constexpr std::uint64_t kCopiedBytes = 64 << 10;
-/// A quarter of the mappings that Linux allows a process by default. Past it, repeats share one.
+/// The most mappings of single tensors: a quarter of the mappings that Linux allows a process by
+/// default. Past it, a repeated get maps its whole segment, which later repeats can share.
 constexpr long kMaxLoneViews = 16'384;
 
 std::shared_ptr<std::byte> copy(const Fd& file, std::uint64_t offset, std::uint64_t size) {
@@ -25,6 +26,7 @@ std::shared_ptr<std::byte> copy(const Fd& file, std::uint64_t offset, std::uint6
 
 }  // namespace
 
+/// One mapping, with the ranges of it that have been handed out. Its tensors keep it alive.
 struct Mapper::View : std::enable_shared_from_this<View> {
   ~View() {
     mapping = {};
@@ -37,7 +39,7 @@ struct Mapper::View : std::enable_shared_from_this<View> {
     if (next != claimed.begin()) {
       std::uint64_t& previous_end = std::prev(next)->second;
       if (previous_end > begin) return false;
-      // Claiming the padding too keeps a batch one range. At worst it costs another mapping.
+      // Claim the padding between two tensors too, so that a batch is recorded as one range.
       if (begin - previous_end < kTensorAlignment) {
         previous_end = end;
         return true;
@@ -47,7 +49,7 @@ struct Mapper::View : std::enable_shared_from_this<View> {
     return true;
   }
 
-  /// The bytes at `offset`, unless somebody may have written to them.
+  /// The bytes at `offset`, or null if they were handed out before and so may have been written to.
   std::shared_ptr<std::byte> take(std::uint64_t offset, std::uint64_t size) {
     if (offset > mapping.bytes().size() || size > mapping.bytes().size() - offset) {
       fail(ErrorCode::internal, "the daemon placed a tensor outside its segment");
@@ -79,19 +81,19 @@ std::shared_ptr<Mapper::View> Mapper::make_view(const Fd& file, std::uint64_t of
 }
 
 std::shared_ptr<std::byte> Mapper::map(const Segment& segment, std::uint64_t offset,
-                                       std::uint64_t size, Wish wish) {
+                                       std::uint64_t size, Options options) {
   const std::lock_guard lock(mutex_);
-  if (const auto view = newest(segment.id, wish.read_only)) {
+  if (const auto view = newest(segment.id, options.read_only)) {
     if (auto data = view->take(offset, size)) return data;
-    if (wish.is_alone && size <= kCopiedBytes) return copy(segment.file, offset, size);
-    if (wish.is_alone && lone_views_.use_count() <= kMaxLoneViews) {
-      const auto lone = make_view(segment.file, offset, size, wish.read_only);
+    if (options.is_alone && size <= kCopiedBytes) return copy(segment.file, offset, size);
+    if (options.is_alone && lone_views_.use_count() <= kMaxLoneViews) {
+      const auto lone = make_view(segment.file, offset, size, options.read_only);
       lone->counted_in = lone_views_;
       return lone->take(0, size);
     }
   }
-  const auto view = make_view(segment.file, 0, segment.size, wish.read_only);
-  views_[{segment.id, wish.read_only}] = view;
+  const auto view = make_view(segment.file, 0, segment.size, options.read_only);
+  views_[{segment.id, options.read_only}] = view;
   views_.prune();
   return view->take(offset, size);
 }

@@ -11,12 +11,12 @@
 
 namespace tensord {
 
-/// Maps segments into this process, as few times as keeps every tensor pristine.
+/// Maps the daemon's segments into this process, and hands out the tensors in them. Thread-safe.
 ///
-/// Tensors share their segment's mapping, because a process can have only so many. But no byte of
-/// a writable mapping is handed out twice, since its first owner may have written to it. A second
-/// get of those bytes gets a fresh mapping: of the segment for a batch, else of the tensor alone.
-/// Thread-safe.
+/// A process can have only a limited number of mappings, so the tensors of a segment normally share
+/// one. But the owner of a tensor may write to it, so no byte of a writable mapping is handed out
+/// twice. When a tensor is asked for again, it comes from a new mapping: of the whole segment for a
+/// batch, and of that tensor alone for a single get.
 class Mapper {
  public:
   struct Segment {
@@ -25,9 +25,10 @@ class Mapper {
     std::uint64_t size;
   };
 
-  struct Wish {
+  struct Options {
     bool read_only = false;
-    /// Nothing else is wanted of the segment, so a small repeat is cheaper to copy than to map.
+    /// This is a single get. If it repeats an earlier one and is small, it is copied, which is
+    /// cheaper than a new mapping.
     bool is_alone = false;
   };
 
@@ -35,7 +36,7 @@ class Mapper {
   explicit Mapper(std::function<void()> on_release) : on_release_(std::move(on_release)) {}
 
   std::shared_ptr<std::byte> map(const Segment& segment, std::uint64_t offset, std::uint64_t size,
-                                 Wish wish);
+                                 Options options);
 
  private:
   struct View;
@@ -45,7 +46,8 @@ class Mapper {
                                   bool read_only) const;
 
   const std::function<void()> on_release_;
-  /// Each mapping of a single tensor keeps a copy, so its use count counts them.
+  /// Counts the mappings that cover a single tensor: each keeps a copy of this pointer, so its
+  /// use_count() is their number plus one.
   const std::shared_ptr<const void> lone_views_ = std::make_shared<char>();
   std::mutex mutex_;
   /// The newest mapping of each segment, by its id and whether it is read-only.

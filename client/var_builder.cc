@@ -35,17 +35,17 @@ Selection selection_of(const Variable& variable) {
 
 }  // namespace
 
-struct VarBuilder::Shared {
+struct VarBuilder::Record {
   std::optional<Checkpoint> checkpoint;
   std::mutex mutex;
   std::vector<Variable> variables;
   std::set<std::tuple<std::string, std::string, DType, Shape, std::string>> recorded;
 };
 
-VarBuilder::VarBuilder(DType dtype) : shared_(std::make_shared<Shared>()), dtype_(dtype) {}
+VarBuilder::VarBuilder(DType dtype) : record_(std::make_shared<Record>()), dtype_(dtype) {}
 
 VarBuilder::VarBuilder(Checkpoint checkpoint, DType dtype) : VarBuilder(dtype) {
-  shared_->checkpoint = std::move(checkpoint);
+  record_->checkpoint = std::move(checkpoint);
 }
 
 std::string VarBuilder::path(std::string_view name) const {
@@ -78,27 +78,27 @@ VarBuilder VarBuilder::renamed(Rename rename) const {
 }
 
 bool VarBuilder::contains(std::string_view name) const {
-  return !shared_->checkpoint || shared_->checkpoint->contains(stored_name(path(name)));
+  return !record_->checkpoint || record_->checkpoint->contains(stored_name(path(name)));
 }
 
 Tensor VarBuilder::get(std::string_view name, const Shape& shape,
                        const std::optional<Shard>& shard) const {
   const Variable variable{path(name), stored_name(path(name)), dtype_, shape, shard};
   const Selection selection = selection_of(variable);
-  if (const std::lock_guard lock(shared_->mutex);
-      shared_->recorded.emplace(variable.path, variable.stored_name, dtype_, shape, selection.key())
+  if (const std::lock_guard lock(record_->mutex);
+      record_->recorded.emplace(variable.path, variable.stored_name, dtype_, shape, selection.key())
           .second) {
-    shared_->variables.push_back(variable);
+    record_->variables.push_back(variable);
   }
-  const std::optional<Checkpoint>& checkpoint = shared_->checkpoint;
+  const std::optional<Checkpoint>& checkpoint = record_->checkpoint;
   if (!checkpoint) return Tensor::zeros(variable.stored_name, dtype_, selection.shape());
   const Request request = checked_request(*checkpoint, variable, {});
   return checkpoint->get(request.name, {.dtype = request.dtype, .shard = request.shard});
 }
 
 std::vector<Variable> VarBuilder::variables() const {
-  const std::lock_guard lock(shared_->mutex);
-  return shared_->variables;
+  const std::lock_guard lock(record_->mutex);
+  return record_->variables;
 }
 
 Comparison VarBuilder::compare(const Checkpoint& checkpoint) const {

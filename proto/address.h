@@ -1,4 +1,4 @@
-// Where a daemon listens, and how a caller proves itself.
+// Socket paths, network addresses and token files, as both the daemon and its clients read them.
 #pragma once
 
 #include <sys/un.h>

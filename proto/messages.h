@@ -1,4 +1,4 @@
-// Between the public types and their messages.
+// Converts the public request types to protobuf messages and back, checking their limits.
 #pragma once
 
 #include <optional>

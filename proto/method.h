@@ -1,4 +1,4 @@
-// What the daemon and its clients agree on, apart from the messages.
+// The list of calls, and the other constants that the daemon and its clients must agree on.
 #pragma once
 
 #include <array>

@@ -1,3 +1,5 @@
+// The gRPC front end. It checks a caller's token, passes the request to the service as bytes, and
+// turns errors into statuses.
 #include "server/grpc_server.h"
 
 #include <google/protobuf/io/coded_stream.h>
@@ -43,14 +45,15 @@ class GrpcExchange final : public Exchange {
   GrpcExchange(grpc::ServerContext& context, Writer& writer) : context_(context), writer_(writer) {}
 
   void poll() override {
-    // Asking polls the network, which is too dear to do for every piece of work.
+    // IsCancelled() polls the network, which is too slow to do every time that this is called.
     const auto now = std::chrono::steady_clock::now();
     if (now - asked_ < kPollInterval) return;
     asked_ = now;
     if (context_.IsCancelled()) fail(ErrorCode::cancelled, "the caller has gone");
   }
 
-  // The data field is a slice that points at the chunk, and the wire is ordinary protobuf.
+  // The `data` field is written by hand, so that gRPC sends the tensor's bytes from where they lie,
+  // without a copy. On the wire the reply is ordinary protobuf.
   void send(Reply reply) override {
     std::vector<grpc::Slice> slices;
     if (const Bytes data = reply.data.bytes; !data.empty()) {
@@ -60,7 +63,7 @@ class GrpcExchange final : public Exchange {
       slices.emplace_back(key.data(), end - key.data());
       slices.emplace_back(
           const_cast<std::byte*>(data.data()), data.size(),
-          [](void* chunk) { delete static_cast<Chunk*>(chunk); }, new Chunk(std::move(reply.data)));
+          [](void* owner) { delete static_cast<Chunk*>(owner); }, new Chunk(std::move(reply.data)));
     }
     slices.emplace_back(reply.message);
     const grpc::ByteBuffer message(slices.data(), slices.size());

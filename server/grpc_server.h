@@ -11,7 +11,7 @@ namespace tensord {
 /// A gRPC port, with health checks that say "not serving" until set_ready.
 class GrpcServer {
  public:
-  /// The front end that --listen asks for, with reflection.
+  /// Serves every call of the service on the address of --listen, with reflection.
   GrpcServer(const Config& config, Service& service);
 
   /// Health checks alone, in plain text, for probes that can bring neither TLS nor a token.

@@ -13,8 +13,9 @@
 
 namespace tensord {
 
-/// The Unix socket front end. It accepts on the event loop, and serves each connection on a thread
-/// of its own: any call may wait on a disk, and a warm get then costs no hand-over between threads.
+/// The Unix socket front end. It accepts connections on the event loop, and serves each on a thread
+/// of its own. A call that waits on a disk then delays no other, and a get from the cache never
+/// passes between threads.
 class LocalServer {
  public:
   LocalServer(const boost::asio::any_io_executor& executor, Fd listener, Service& service,
@@ -33,7 +34,8 @@ class LocalServer {
   Service& service_;
   const std::optional<gid_t> group_;
   const std::size_t max_connections_;
-  /// Given up when descriptors run out, so that a caller can still be accepted and told why.
+  /// A descriptor kept in reserve. It is closed when the daemon runs out of them, so that a caller
+  /// can still be accepted and told why it is refused.
   Fd spare_;
 
   std::mutex mutex_;

@@ -1,4 +1,5 @@
-// The protocol is one datagram, which is not worth libsystemd and the five libraries behind it.
+// systemd's notification protocol is a single datagram, so it is written here rather than by
+// linking libsystemd and its five dependencies.
 #include "server/notify.h"
 
 #include <sys/socket.h>

@@ -18,12 +18,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// The first default whose folder is this user's own, or can be made.
+/// The first default socket whose folder belongs to this user, or can be created.
 fs::path default_path(bool is_for_group) {
   for (const fs::path& path : user_sockets()) {
     const fs::path folder = path.parent_path();
     struct stat status {};
-    mkdir(folder.c_str(), 0700);  // Whether it was made, or was there, shows next.
+    mkdir(folder.c_str(), 0700);  // A failure shows in the check that follows.
     if (lstat(folder.c_str(), &status) == 0 && S_ISDIR(status.st_mode) &&
         (status.st_uid == geteuid() || path == kSystemSocket) &&
         access(folder.c_str(), W_OK) == 0) {

@@ -10,8 +10,8 @@
 
 namespace tensord {
 
-/// The daemon's claim on a socket's path. It keeps any second daemon out, and removes the socket
-/// when it ends.
+/// Owns the path of the daemon's socket. While it exists no second daemon can use that path, and
+/// its destructor removes the socket.
 class SocketFile {
  public:
   /// An empty `path` means this user's default. Only the daemon's user and `group` can connect.

@@ -96,16 +96,17 @@ void list_tensors(Call& call, const v1::ListTensorsRequest& request) {
 }
 
 void get_metadata(Call& call, const v1::CheckpointRef& request) {
+  constexpr std::size_t kMaxValueBytes = 1 << 20;  // A longer value comes in several pairs.
   const Opened opened = call.open(request);
   auto pages = versioned_pages<v1::MetadataReply>(call, opened);
   for (const auto& [key, value] : opened.snapshot->index().contents().metadata) {
     std::string_view rest = value;
     do {
-      const std::string_view part = head(rest, kChunkBytes);
-      auto& pair = *pages.add(key.size() + part.size()).add_pairs();
+      const std::string_view text = head(rest, kMaxValueBytes);
+      auto& pair = *pages.add(key.size() + text.size()).add_pairs();
       pair.set_key(key);
-      pair.mutable_value()->assign(part);
-      rest.remove_prefix(part.size());
+      pair.mutable_value()->assign(text);
+      rest.remove_prefix(text.size());
     } while (!rest.empty());
   }
   pages.finish();
@@ -131,7 +132,7 @@ void list_checkpoints(Call& call, const v1::ListCheckpointsRequest& request) {
 }
 
 void load(Call& call, const v1::LoadRequest& request) {
-  // Clients go on under the absolute path that open gives them, which an alias must not redirect.
+  // After Open, clients use the absolute path that it returned, so no alias may look like one.
   if (request.alias().starts_with('/') || request.alias().size() > kMaxNameBytes) {
     fail(ErrorCode::invalid_argument, "an alias cannot start with \"/\", or pass {} bytes",
          kMaxNameBytes);

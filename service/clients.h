@@ -10,7 +10,7 @@
 
 namespace tensord {
 
-/// Who is connected. Thread-safe.
+/// The clients that are connected now, with how much each has asked for. Thread-safe.
 class Clients {
  public:
   struct Client {
@@ -21,7 +21,7 @@ class Clients {
     std::uint64_t served = 0;
   };
 
-  /// Lists a client for as long as it exists.
+  /// One connection or gRPC call. Its client is listed while any Visit of that client exists.
   class Visit {
    public:
     /// `pid` is 0 if it is unknown. Visits with one pid, or else one name, are one client.
@@ -42,7 +42,7 @@ class Clients {
 
   void count_request(HolderId id, std::uint64_t bytes);
 
-  /// Also for one that has disconnected and still holds memory.
+  /// A name for messages. It also works for a client that has disconnected but still holds memory.
   std::string describe(HolderId id) const;
 
   std::map<HolderId, Client> all() const;

@@ -29,7 +29,8 @@ struct Stat {
   std::uint64_t value;
 };
 
-/// Every call, for every transport: serialised request in, serialised replies out.
+/// Answers the daemon's calls, whichever transport they came by. It takes a serialised request, and
+/// sends serialised replies through the front end's Exchange.
 ///
 /// A call runs on its front end's thread and may block there, on a disk, on another call's decode
 /// or on its own caller. Front ends give each call a thread, so that it holds up no other.
@@ -45,7 +46,8 @@ class Service {
   /// Counts and logs a call that its front end will not let through, and throws `error`.
   [[noreturn]] void refuse(Method method, const Caller& caller, const Error& error);
 
-  /// Opens a checkpoint for good, and builds all its tensors. Returns their size.
+  /// Opens a checkpoint, keeps it open, and builds all its tensors in the cache. Returns their
+  /// size.
   std::uint64_t preload(const std::string& checkpoint, std::optional<DType> dtype,
                         const Poll& poll);
 

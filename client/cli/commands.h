@@ -23,7 +23,8 @@ struct Context {
     try {
       return action(arguments.checkpoint);
     } catch (const Error& error) {
-      // In a shell, a path that the roots do not know is likely meant from the working folder.
+      // If the daemon does not know a relative path, try it from the working folder, which is what
+      // a user in a shell probably means.
       const std::filesystem::path path = arguments.checkpoint;
       std::error_code ignored;
       if (!is_absent(error) || path.is_absolute() || !std::filesystem::exists(path, ignored)) throw;

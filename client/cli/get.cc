@@ -1,3 +1,4 @@
+// The get command, which prints one tensor or writes it to a file.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <unistd.h>

@@ -1,4 +1,4 @@
-// The commands that only look.
+// The commands that show checkpoints and the daemon's state, and change nothing.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 

@@ -12,7 +12,8 @@ void free_with(const Context& context, decltype(&Client::evict) action) {
   const auto free = [&](const std::string& name) {
     return (context.client.*action)(name, context.call);
   };
-  // An open checkpoint would hold what is to be freed, so it is closed first.
+  // The checkpoint is closed again before the action, because while open it holds the memory to be
+  // freed.
   const std::string variant = context.arguments.variant.empty() ? "" : context.open().path();
   const std::uint64_t bytes = variant.empty() ? context.with_checkpoint(free) : free(variant);
   context.report({{"freed_bytes", bytes}}, "freed " + human_bytes(bytes));

@@ -22,7 +22,8 @@ class Table {
   std::vector<std::vector<std::string>> rows_;
 };
 
-/// Shows on standard error, if that is a terminal, once the work has lasted a moment.
+/// A progress bar on standard error. It appears only on a terminal, and only if the work takes a
+/// while.
 class ProgressBar {
  public:
   explicit ProgressBar(std::string label);

@@ -39,7 +39,7 @@ OutputFile::OutputFile(fs::path path, const Checkpoint& source)
       temporary_(fs::absolute(path_).parent_path() / fmt::format(".tensorctl-{:x}", unique_id())),
       what_("cannot write " + quote(path_.native())) {
   refuse_to_replace(path_, source);
-  // A file with no name leaves nothing behind after a kill, where the file system has such files.
+  // Prefer an unnamed file (O_TMPFILE), which leaves nothing behind if this process is killed.
   file_ = Fd(open(temporary_.parent_path().c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666));
   if (file_) return;
   file_ = Fd(open(temporary_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666), what_);

@@ -10,7 +10,7 @@
 
 namespace tensord::cli {
 
-/// A file that appears whole, at commit, or not at all.
+/// A file that gets its name only at commit(), so that nobody ever sees it half written.
 class OutputFile {
  public:
   /// Throws if `path` is one of the files of `source`.

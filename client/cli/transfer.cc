@@ -106,7 +106,7 @@ void export_checkpoint(const Context& context) {
   std::vector<Skipped> skipped;
   OutputFile file(context.arguments.output, checkpoint);
   std::size_t count = 0;
-  std::vector<std::uint64_t> next;  // Where each tensor's next piece goes in the file.
+  std::vector<std::uint64_t> next;  // Where each tensor's next bytes go in the file.
   const auto start = [&](const std::vector<TensorInfo>& tensors) {
     count = tensors.size();
     if (count == 0 && !checkpoint.tensors().empty()) {

@@ -1,3 +1,4 @@
+// The transport of "embedded:", which runs a service inside the worker and calls it directly.
 #include <unistd.h>
 
 #include "client/transport/transport.h"
@@ -7,11 +8,12 @@
 namespace tensord {
 namespace {
 
-/// With no other worker to share them with, tensors that were let go are kept only this far, which
-/// is enough for what is packed ahead of gets that come one at a time.
+/// How much the cache keeps of tensors that the worker no longer holds. No other worker can use
+/// them, so this is only enough for the neighbours that the cache packs with a single get.
 constexpr std::uint64_t kUnusedBytes = 128 << 20;
 
-/// The service turns every exception into an Error. This keeps the caller's own as it was.
+/// The service turns every exception into an Error. This saves any exception from the caller's own
+/// callbacks, so that it can be rethrown unchanged.
 class EmbeddedExchange final : public Exchange {
  public:
   EmbeddedExchange(const Poll& poll, const OnReply& on_reply) : poll_(poll), on_reply_(on_reply) {}
@@ -61,7 +63,7 @@ class EmbeddedTransport final : public Transport {
       service_->call(method, request, {getpid(), "embedded", true, true}, exchange);
     } catch (const Error& error) {
       if (exchange.thrown) std::rethrow_exception(exchange.thrown);
-      // The next call then maps the file afresh.
+      // After a read error, drop the file's mapping so that the next call makes a new one.
       if (error.code() == ErrorCode::io) service_->store().catalog.sweep();
       throw;
     }

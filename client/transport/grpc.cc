@@ -1,3 +1,5 @@
+// The transport of "grpc://" and "grpcs://". It uses gRPC's generic stub on raw bytes, so that
+// tensor data is not copied into protobuf messages.
 #include <google/protobuf/io/coded_stream.h>
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/grpcpp.h>
@@ -202,7 +204,8 @@ class GrpcTransport final : public Transport {
     return channel_ = grpc::CreateCustomChannel("dns:///" + address_, credentials_, arguments);
   }
 
-  // A channel that has failed backs off for ever longer. A new one resolves and connects at once.
+  // A failed channel is dropped, because gRPC would wait longer and longer before reconnecting it,
+  // while a new channel resolves the name and connects at once.
   void finish(Stream& stream, const std::shared_ptr<grpc::Channel>& channel, const Poll& poll) {
     try {
       stream.finish(poll, endpoint_);

@@ -1,3 +1,5 @@
+// The transport of "unix:": frames over the daemon's socket, which can carry the descriptors of
+// segments.
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -46,7 +48,8 @@ bool is_own_user(const Fd& socket) {
          peer.uid == geteuid();
 }
 
-/// One connection carries one call at a time, so threads never wait for each other.
+/// Keeps a pool of connections. Each call takes one for itself, so threads never wait for each
+/// other.
 class LocalTransport final : public Transport {
  public:
   explicit LocalTransport(const std::string& socket) : is_default_(socket.empty()) {

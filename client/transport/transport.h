@@ -1,3 +1,5 @@
+// The three ways for a client to reach the service: a Unix socket, gRPC, or a service embedded in
+// the client's own process.
 #pragma once
 
 #include <functional>
@@ -14,7 +16,8 @@
 
 namespace tensord {
 
-/// What comes with a reply's message. It lasts until the handler returns.
+/// The tensor bytes and the descriptors that come with a reply. They are valid until the handler
+/// returns.
 struct Payload {
   std::span<const Bytes> data{};
   std::span<const Fd> descriptors{};
@@ -22,7 +25,7 @@ struct Payload {
 
 using OnReply = std::function<void(std::string_view message, const Payload& payload)>;
 
-/// What keeps one hold at the daemon.
+/// The daemon keeps a version open for as long as this exists.
 class Lease {
  public:
   virtual ~Lease() = default;
@@ -49,7 +52,8 @@ class Transport {
   /// Whether tensors come as descriptors, and not as bytes.
   virtual bool shares_memory() const { return true; }
 
-  /// If set, to be run whenever the worker lets go of a segment.
+  /// A function to run whenever the worker unmaps a segment, or null if the transport need not
+  /// know.
   virtual std::function<void()> on_release() const { return nullptr; }
 };
 

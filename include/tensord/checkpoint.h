@@ -35,11 +35,11 @@ struct SourceFile {
   std::int64_t modified_ns = 0;
 };
 
-/// Receives tensors piece by piece, from Checkpoint::stream.
+/// Receives the tensors of Checkpoint::stream as their bytes arrive.
 struct StreamSink {
   /// Runs once, before any data.
   std::function<void(const std::vector<TensorInfo>& tensors)> start;
-  /// Runs for each piece of each tensor, in order. An empty tensor has no piece.
+  /// Runs with the next bytes of a tensor, in order. It never runs for an empty tensor.
   std::function<void(std::size_t tensor, std::span<const std::byte> bytes)> data;
   /// As in BatchOptions.
   SkippedCallback on_skipped{};
@@ -51,7 +51,7 @@ struct StreamSink {
 /// Thread-safe, and cheap to copy.
 class TENSORD_API Checkpoint {
  public:
-  /// What the daemon calls it.
+  /// The daemon's name for this checkpoint.
   const std::string& path() const;
   const std::string& version() const;
   const std::string& format() const;

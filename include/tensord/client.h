@@ -42,7 +42,7 @@ struct Statistic {
   std::uint64_t value = 0;
 };
 
-/// The way to a daemon. Thread-safe, and cheap to copy. It reconnects by itself.
+/// A connection to a daemon. Thread-safe, and cheap to copy. It reconnects by itself.
 ///
 /// A client, and its checkpoints, go on working in a forked child, except over gRPC: once a process
 /// has used gRPC, gRPC calls in its children throw.

@@ -67,8 +67,8 @@ struct BatchOptions {
   /// As in GetOptions.
   bool read_only = false;
   CallOptions call{};
-  /// Hears of the entries that match the filter but cannot be served, if there are any. Without it,
-  /// a line on standard error names them.
+  /// Is called with the entries that match the filter but cannot be served, if there are any.
+  /// Without it, a line on standard error names them.
   SkippedCallback on_skipped{};
 };
 

@@ -1,4 +1,4 @@
-// How a batch says what it wants.
+// The two ways to choose the tensors of a batch: by name, or by pattern.
 #pragma once
 
 #include <optional>

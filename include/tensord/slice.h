@@ -29,7 +29,7 @@ using Slice = std::vector<std::variant<std::int64_t, Range, Ellipsis>>;
 TENSORD_API Slice parse_slice(std::string_view text);
 TENSORD_API std::string to_string(const Slice& slice);
 
-/// One rank's part of a tensor that is split along `dim`.
+/// One rank's share of a tensor that is split along `dim`.
 ///
 /// As in PyTorch's DTensor, each rank takes ceil(size / world_size) until none is left, so the
 /// last ranks may get less, or nothing.
@@ -40,7 +40,7 @@ struct Shard {
   /// A run of this many indices, such as an attention head, is never split.
   std::int64_t unit = 1;
   /// The sizes of the matrices that are fused along `dim`, such as Q, K and V. Each is split by
-  /// itself, and the rank's parts are joined in order.
+  /// itself, and the rank's shares are joined in order.
   std::vector<std::int64_t> sections{};
 };
 

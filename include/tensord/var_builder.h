@@ -76,12 +76,12 @@ class TENSORD_API VarBuilder {
   std::vector<Tensor> fetch(const Checkpoint& checkpoint, const BatchOptions& options = {}) const;
 
  private:
-  struct Shared;
+  struct Record;
 
   std::string path(std::string_view name) const;
   std::string stored_name(const std::string& path) const;
 
-  std::shared_ptr<Shared> shared_;
+  std::shared_ptr<Record> record_;
   std::shared_ptr<const Rename> rename_;
   std::string prefix_;
   DType dtype_;

@@ -9,8 +9,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// The error's message, which says once that it is from upstream, however far up that is.
-std::string blame(const Error& error) {
+/// The error's message with "upstream: " before it, unless a daemon further up has added that.
+std::string upstream_message(const Error& error) {
   const std::string prefix = "upstream: ";
   return (std::string_view(error.what()).starts_with(prefix) ? "" : prefix) + error.what();
 }
@@ -19,7 +19,8 @@ std::string blame(const Error& error) {
 
 std::optional<Origin::Outage> Origin::outage() {
   const std::lock_guard lock(mutex_);
-  // An outage that nobody has run into for so long may have ended unseen.
+  // If no attempt has failed for a whole timeout, the origin may have come back, so forget the
+  // outage.
   if (outage_ && Clock::now() - outage_->confirmed > timeout_) outage_.reset();
   return outage_;
 }
@@ -40,7 +41,8 @@ void Origin::note_failure(Clock::time_point attempted, const std::string& cause)
 
 void Origin::try_once(const Poll& poll, const Attempt& attempt) {
   auto heard = Clock::now();
-  // Those who queued behind a request that has just failed are spared the same long wait.
+  // If another request has just failed after a long wait, fail at once rather than wait as long
+  // again.
   if (const auto known = outage(); known && known->is_silent && heard - known->confirmed < 500ms) {
     throw Disconnected(known->cause);
   }
@@ -52,23 +54,25 @@ void Origin::try_once(const Poll& poll, const Attempt& attempt) {
     attempt({poll, progressed});
     note_contact();
   } catch (const Disconnected& error) {
-    const std::string cause = blame(error);
+    const std::string cause = upstream_message(error);
     note_failure(heard, cause);
     throw Disconnected(cause);
   } catch (const Error& error) {
     // A cancellation or a deadline is this side's doing, and says nothing of the origin.
     if (error.code() == ErrorCode::cancelled) throw;
     if (error.code() != ErrorCode::deadline_exceeded) note_contact();
-    throw Error(error.code(), blame(error));
+    throw Error(error.code(), upstream_message(error));
   }
 }
 
 void Origin::persist(const Poll& poll, const Attempt& attempt) {
   const auto start = Clock::now();
   auto stalled_since = start;
-  // Only after a failure does the time count: an origin that is merely slow is waited for.
+  // The timeout applies only while this is set. An origin that is slow but has not failed is waited
+  // for indefinitely.
   std::optional<Disconnected> failure;
-  // A request joins an outage under way. One that comes after the timeout gets one whole attempt.
+  // During an outage, the timeout counts from the outage's start. If that time has already passed,
+  // the request still gets one full attempt.
   if (const auto known = outage(); known && start - known->since < timeout_) {
     stalled_since = known->since;
     failure.emplace(known->cause);
@@ -76,7 +80,8 @@ void Origin::persist(const Poll& poll, const Attempt& attempt) {
   const Poll poll_until_timeout = [&] {
     poll();
     if (!failure || Clock::now() - stalled_since < timeout_) return;
-    // A latecomer confirms nothing, or a stream of them would keep each other from ever trying.
+    // A request that began after the timeout had passed does not record its failure. If it did, a
+    // steady flow of such requests would keep the outage fresh, and try_once would never try.
     if (start - stalled_since < timeout_) note_failure(Clock::now(), failure->what());
     throw Disconnected(*failure);
   };

@@ -9,18 +9,22 @@
 
 namespace tensord {
 
-/// The daemon upstream: a link to it, and one account of its outage that all requests share.
+/// The origin is the daemon that --upstream names. This class connects to it, and retries requests
+/// while it is out of reach. Thread-safe.
 ///
-/// Workers that want the same tensor take turns at fetching it. With a clock for each, the last of
-/// them would fail only after every other's timeout. Thread-safe.
+/// All requests share one record of when the outage began, and their timeouts count from then.
+/// Workers that want the same tensor fetch it one after another, so if each had a timeout of its
+/// own, the last would fail only after all the others' had passed.
 class Origin {
  public:
   using Clock = std::chrono::steady_clock;
 
+  /// What an attempt is given.
   struct Turn {
-    /// For the attempt's calls to run while they wait.
+    /// The attempt must run this while it waits.
     Poll poll;
-    /// For it to run on getting something that no retry will ask for again.
+    /// The attempt runs this when it has received data that a retry would not ask for again, which
+    /// restarts the timeout.
     std::function<void()> progressed;
   };
   using Attempt = std::function<void(const Turn&)>;
@@ -31,7 +35,8 @@ class Origin {
   Link& link() { return link_; }
   Clock::duration timeout() const { return timeout_; }
 
-  /// Whether the last attempt, by any request, found the origin out of reach, and not long ago.
+  /// Whether the latest attempt of any request failed to reach the origin, within the last
+  /// timeout().
   bool is_down();
 
   /// Makes one attempt. Its errors come out with "upstream: " before them.
@@ -43,8 +48,9 @@ class Origin {
  private:
   struct Outage {
     Clock::time_point since;
-    Clock::time_point confirmed;
-    /// Whether attempts take long to fail, as on a dead link, and unlike at a closed port.
+    Clock::time_point confirmed;  ///< When an attempt last failed.
+    /// Whether attempts fail slowly, as when packets are dropped. At a closed port they fail at
+    /// once.
     bool is_silent;
     std::string cause;
   };

@@ -1,3 +1,6 @@
+// A node, which is a daemon with --upstream, keeps a digest of everything that it fetches. If the
+// origin later has another copy of the checkpoint, the node compares digests to learn whether it
+// can go on with that copy.
 #pragma once
 
 #include <set>
@@ -26,7 +29,8 @@ struct Receipt {
 /// The receipts for all that a node has fetched of one checkpoint. Not thread-safe.
 class Receipts {
  public:
-  /// Past a limit on their size, it drops the receipt and is incomplete from then on.
+  /// Once the receipts take kMaxBytes, further ones are dropped and is_complete() is false for
+  /// good.
   void add(Receipt receipt);
 
   bool is_complete() const { return bytes_ <= kMaxBytes; }

@@ -34,13 +34,14 @@ class Upstream final : public Source {
       if (!lookup.variant.empty()) opened.name = hold->opened().checkpoint();
       opened.snapshot = snapshot_of(opened.name, version.empty(), hold, turn.poll);
     };
-    const Shared last = lookup.variant.empty() ? find(latest_, name) : nullptr;
+    const SnapshotPtr last = lookup.variant.empty() ? find(latest_, name) : nullptr;
     if (!last || last->content()->is_outdated() ||
         (!version.empty() && version != last->version())) {
       origin_->persist(lookup.poll, ask);
       return opened;
     }
-    // What this host has goes on working without the origin, which so is not waited for.
+    // This node already has the checkpoint and can serve it without the origin, so it makes one
+    // attempt only, and falls back on what it has.
     deadline = Origin::Clock::now() + (origin_->is_down() ? 1s : origin_->timeout());
     try {
       origin_->try_once(lookup.poll, ask);
@@ -64,9 +65,10 @@ class Upstream final : public Source {
   }
 
  private:
-  using Shared = std::shared_ptr<const UpstreamSnapshot>;
+  using SnapshotPtr = std::shared_ptr<const UpstreamSnapshot>;
   using Snapshots = WeakMap<std::map<std::string, std::weak_ptr<const UpstreamSnapshot>>>;
 
+  /// Adds this daemon to the list of those that the request has passed, which detects loops.
   template <typename Request>
   void sign(Request& request, const Lookup& lookup) const {
     if (std::ranges::find(lookup.via, id_) != lookup.via.end()) {
@@ -78,30 +80,34 @@ class Upstream final : public Source {
     request.add_via(id_);
   }
 
-  Shared find(const Snapshots& snapshots, const std::string& key) {
+  SnapshotPtr find(const Snapshots& snapshots, const std::string& key) {
     const std::lock_guard lock(mutex_);
     const auto found = snapshots.find(key);
     return found == snapshots.end() ? nullptr : found->second.lock();
   }
 
-  /// The content that this node has for the copy that is held, or else new content.
+  /// The content that this node already has, if the origin's copy under `hold` has the same bytes.
+  /// Otherwise new content.
   std::shared_ptr<UpstreamContent> content_of(const std::string& name,
                                               const std::shared_ptr<Hold>& hold, const Poll& poll) {
-    for (const Shared& known : {find(by_version_, hold->opened().version()), find(latest_, name)}) {
+    for (const SnapshotPtr& known :
+         {find(by_version_, hold->opened().version()), find(latest_, name)}) {
       if (known && known->content()->adopt(hold, poll)) return known->content();
     }
     return std::make_shared<UpstreamContent>(origin_, name, hold, poll);
   }
 
-  /// The one snapshot of the copy that is held. Of those that ask at once, one fetches the index.
-  Shared snapshot_of(const std::string& name, bool is_latest, const std::shared_ptr<Hold>& hold,
-                     const Poll& poll) {
+  /// The snapshot of the origin's copy under `hold`. When several callers ask at once, one fetches
+  /// the index and all get the same snapshot.
+  SnapshotPtr snapshot_of(const std::string& name, bool is_latest,
+                          const std::shared_ptr<Hold>& hold, const Poll& poll) {
     const std::string& copy = hold->opened().version();
     const auto turn = turns_.take(copy, poll);
     const auto content = content_of(name, hold, poll);
-    // Workers may still know this version as content that has since moved to other bytes.
+    // This version string may already name other content, which workers still use. If so, add "+"
+    // until it is unique.
     std::string version = copy;
-    Shared snapshot;
+    SnapshotPtr snapshot;
     while ((snapshot = find(by_version_, version)) && snapshot->content() != content)
       version += '+';
     if (!snapshot) snapshot = std::make_shared<const UpstreamSnapshot>(content, copy, version);

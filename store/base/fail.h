@@ -1,3 +1,4 @@
+// Helpers for throwing Error, and for classifying one that was caught.
 #pragma once
 
 #include <fmt/core.h>

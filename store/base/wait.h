@@ -10,7 +10,7 @@
 
 namespace tensord {
 
-/// Long work calls this now and then. It throws if the work should stop.
+/// A function that long work calls now and then. It throws if the work should stop.
 using Poll = std::function<void()>;
 
 /// How soon anything that waits notices a deadline, a cancellation or a caller that has gone.

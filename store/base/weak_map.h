@@ -5,8 +5,8 @@
 
 namespace tensord {
 
-/// A map whose values are weak pointers. It forgets the expired ones at a constant cost for each
-/// insertion, provided that prune() follows each.
+/// A map whose values are weak pointers. Call prune() after each insertion: it removes the expired
+/// entries whenever the map has doubled, so the cost per insertion is constant.
 template <typename Map>
 class WeakMap : public Map {
  public:

@@ -1,4 +1,5 @@
-// A zip archive is a PyTorch, Keras or NumPy checkpoint, by what it holds.
+// Opens a zip archive, and decides from its members whether it is a PyTorch, Keras or NumPy
+// checkpoint.
 #pragma once
 
 #include "store/format/format.h"

@@ -1,6 +1,6 @@
-// Each box is collected in one ascending pass over the stream. That is not enough for a transposed
-// tensor, whose every row is spread over the whole stream. There one pass collects a slab of many
-// rows, which waits on the shelf for the reads that follow.
+// Reads boxes of a tensor from a ByteStream, each in one forward pass. For a transposed tensor that
+// would be slow, because every row is spread over the whole stream. There one pass decodes a slab
+// of many rows, which is kept on the shelf (shelf.h) for the reads that follow.
 #include "store/format/byte_stream.h"
 
 #include <algorithm>

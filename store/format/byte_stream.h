@@ -9,8 +9,8 @@
 
 namespace tensord {
 
-/// Bytes that are cheap to decode in ascending order, and dear in any other.
-/// An entry's offset and strides address the decoded bytes.
+/// A stream of decoded bytes, such as a compressed zip member, which is quick to read forwards and
+/// slow to read in any other order. An entry's offset and strides address the decoded bytes.
 class ByteStream : public Unpacker {
  public:
   /// Decodes out.size() bytes from `start`. Several threads may call it at once.
@@ -19,7 +19,7 @@ class ByteStream : public Unpacker {
   void read(const Entry& entry, const Box& box, std::byte* out) const final;
 
  protected:
-  /// Sets this stream's things on the shelf apart from all others.
+  /// Goes into the keys of what this stream puts on the shelf, to tell them from other streams'.
   const std::uint64_t serial_ = unique_id();
 
  private:

@@ -1,4 +1,5 @@
-// The two guards that every binary parser here reads through.
+// Two guards against damaged files, which every binary parser uses: Cursor checks that reads stay
+// within the bytes, and Allowance limits how much work or memory a file can demand.
 #pragma once
 
 #include <algorithm>

@@ -50,8 +50,8 @@ bool is_one(std::string_view digits) {
   return digits.ends_with('1') && digits.find_first_not_of('0') == digits.size() - 1;
 }
 
-/// A split GGUF file has no index: its first part leads to the rest.
-std::optional<std::string> first_gguf_part(const std::string& name) {
+/// A split GGUF file has no index: its first shard leads to the rest.
+std::optional<std::string> first_gguf_shard(const std::string& name) {
   const auto shard = parse_shard(name);
   if (!shard || !ends_with_any(name, {".gguf"})) return std::nullopt;
   return std::string(name).replace(shard->before.size(), shard->number.size(), "00001");
@@ -85,7 +85,8 @@ bool is_shard(const std::string& name) { return parse_shard(name).has_value(); }
 
 bool is_partial(const std::string& name) {
   const auto shard = parse_shard(name);
-  return shard && !(is_one(shard->number) && is_one(shard->count)) && first_gguf_part(name) != name;
+  return shard && !(is_one(shard->number) && is_one(shard->count)) &&
+         first_gguf_shard(name) != name;
 }
 
 Names main_files(Names names, const Sniff& is_checkpoint) {
@@ -97,7 +98,7 @@ Names main_files(Names names, const Sniff& is_checkpoint) {
   const bool has_index = std::ranges::any_of(names, is_index);
   Names found;
   std::ranges::copy_if(names, std::back_inserter(found), [&](const std::string& name) {
-    const auto first = first_gguf_part(name);
+    const auto first = first_gguf_shard(name);
     const bool is_led_to = first ? first != name && std::ranges::binary_search(names, *first)
                                  : has_index && is_shard(name);
     return !is_led_to && is_checkpoint(name);

@@ -1,4 +1,5 @@
-// What the names of a folder's files tell, with none of them opened.
+// Classifies the files of a model's folder by their names: checkpoints, shards, training state and
+// so on.
 #pragma once
 
 #include <functional>
@@ -24,7 +25,7 @@ bool is_training_state(const std::string& name);
 /// Whether it names a data file of torch.distributed.checkpoint.
 bool is_distributed_data(const std::string& name);
 
-/// Whether it is numbered as a shard is, if only as the first of one.
+/// Whether it is numbered like a shard, even as "00001-of-00001".
 bool is_shard(const std::string& name);
 
 /// Whether it names a shard that gives less than the model when opened by itself.

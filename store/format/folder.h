@@ -1,4 +1,4 @@
-// Which file a model's folder stands for.
+// Chooses the file to open when a caller names a model's folder.
 #pragma once
 
 #include <functional>

@@ -1,10 +1,12 @@
+// Recognises files that tensord does not serve, so that the error can say what they are and how to
+// convert them.
 #pragma once
 
 #include "store/format/format.h"
 
 namespace tensord {
 
-/// What to say of forms that are met both as a file and as a folder.
+/// Messages for formats that a caller may name either by a file or by its folder.
 inline constexpr std::string_view kDistributedCheckpoint =
     "it is a distributed checkpoint of torch.distributed.checkpoint, or part of one, which is not "
     "served. To get one file, run \"python -m torch.distributed.checkpoint.format_utils "

@@ -6,8 +6,8 @@
 namespace tensord {
 namespace {
 
-/// Copies a matrix whose columns are not adjacent. If it is transposed, neighbouring rows share
-/// cache lines, and tiles use each line up before it is evicted.
+/// Copies a matrix whose columns are not adjacent. In a transposed matrix consecutive rows share
+/// cache lines, so it works in tiles, which use all of a line before it is evicted.
 template <std::size_t kBytes>
 void copy_tiled(const std::byte* in, Layout::Loop rows, Layout::Loop columns, std::byte* out) {
   const std::int64_t width = rows.stride < columns.stride ? 8 : columns.count;

@@ -39,7 +39,7 @@ struct Layout {
   }
 
   std::int64_t start = 0;
-  /// Outermost first, and at least two. Neighbours that run on from each other are merged.
+  /// Outermost first, and at least two. Two loops that step through memory as one are merged.
   std::vector<Loop> loops;
 };
 

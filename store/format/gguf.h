@@ -6,7 +6,7 @@ namespace tensord {
 
 bool is_gguf(Bytes bytes);
 
-/// Any part of a split file stands for the whole.
+/// If the model is split over several files, opening any of them reads them all.
 Contents read_gguf(const Input& input, Siblings& siblings);
 
 }  // namespace tensord

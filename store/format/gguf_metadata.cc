@@ -33,7 +33,7 @@ Type read_type(Cursor& cursor) {
   return Type(type);
 }
 
-/// Refuses a header that is too long on its word, before the bytes are touched.
+/// Throws if `count` items would make the header too long, before any of them is read.
 void expect_items(const Cursor& cursor, std::uint64_t count, std::uint64_t bytes_each) {
   check_limit(cursor.position() + std::min(count, kMaxHeaderBytes + 1) * bytes_each,
               kMaxHeaderBytes, "bytes of GGUF header");
@@ -143,7 +143,8 @@ std::map<std::string, std::string> read_gguf_metadata(Cursor& cursor, std::uint6
     const std::uint64_t start = cursor.position();
     text = type == Type::string ? std::string(read_gguf_string(cursor))
                                 : JsonValue(cursor, type, room).text();
-    // An array that did not fit took time all the same, so it uses up its length in the file.
+    // An array that was too long to show still took time to pass over, so charge its length in the
+    // file.
     room -= std::min(room, text.starts_with('<') ? cursor.position() - start : text.size());
   }
   return metadata;

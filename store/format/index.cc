@@ -159,7 +159,7 @@ void Index::name_entries() {
   names_ = std::make_unique<Names>();
   auto& numbers = names_->numbers;
   numbers.reserve(size());
-  // Every name that the file gives is placed before any that is made up.
+  // Duplicates are renamed last, so that a made-up name never takes one that the file uses.
   std::vector<std::uint32_t> repeats;
   for (std::uint32_t number = 0; number < size(); ++number) {
     std::string& name = contents_.entries[number].name;

@@ -1,4 +1,5 @@
-// What a format's reader gives: where each tensor is, and how it is encoded.
+// The index of a checkpoint, which is what a format's reader produces: where each tensor lies, and
+// how it is encoded.
 #pragma once
 
 #include <cstddef>
@@ -56,7 +57,7 @@ struct Entry {
   /// The file's number, as in Input, and the byte there at which element zero lies.
   std::uint32_t file = 0;
   std::uint64_t offset = 0;
-  /// If set, it supplies the elements, and `offset` means what it likes.
+  /// If set, it supplies the elements, and the meaning of `offset` is up to it.
   std::shared_ptr<const Unpacker> unpacker{};
   /// Set exactly for qint8, quint8 and qint32.
   std::shared_ptr<const Affine> affine{};
@@ -76,7 +77,7 @@ struct Contents {
   std::map<std::string, std::string> metadata;
   /// Each reads some data and throws if it fails a checksum of the format's.
   std::vector<std::function<void(const Poll&)>> checks;
-  /// A reader sets this if it can tell more than its name does, as that of zip archives can.
+  /// The format's name, if the reader can be more exact than its table entry, as for a zip archive.
   std::string_view format;
 
   /// Adds another file's. Of two values for one metadata key, the earlier stays.
@@ -89,7 +90,7 @@ bool concerns_one_tensor(const Error& error);
 /// Runs `add`. If that fails for the one tensor's sake, lists `name` as skipped and returns false.
 bool skip_on_failure(Contents& contents, const std::string& name, const std::function<void()>& add);
 
-/// Drops strides that say no more than row-major does, which opens the fast paths.
+/// Clears the strides if they are those of row-major order, so that the fast paths apply.
 void drop_plain_strides(Entry& entry);
 
 /// How many elements lie from the entry's first to its last, both included. Throws on overflow.

@@ -1,5 +1,6 @@
-// Deflate has no random access, so a read resumes from a copy of the decompressor that an earlier
-// read left: one of the last few, or one of a bounded number of milestones along the stream.
+// Random access to a deflate stream. Deflate can only be decoded forwards, so a read resumes from a
+// saved copy of the decompressor: either one that a recent read left, or one of a bounded number of
+// milestones along the stream.
 #include "store/format/inflate.h"
 
 #include <zlib.h>
@@ -92,7 +93,8 @@ class Deflated : public ByteStream {
         spacing_(std::max(kLeastSpacing, size / kMilestones)) {}
 
   void copy(std::uint64_t start, std::span<std::byte> out) const override {
-    // A thread that waits here finds its bookmark ready, where it would else repeat the work.
+    // Reads take turns, so that each can resume where the last one stopped rather than decode the
+    // same bytes again.
     const std::lock_guard lock(mutex_);
     const std::string key = fmt::format("bookmarks {}", serial_);
     auto marks = shelf::take<Bookmarks>(key);

@@ -1,3 +1,4 @@
+// Reads NumPy's .npy files, and the .npz archives that hold several of them.
 #include "store/format/numpy.h"
 
 #include <charconv>

@@ -1,3 +1,5 @@
+// Reads safetensors: a length of eight bytes, a JSON header that describes the tensors, and then
+// their data.
 #include "store/format/safetensors.h"
 
 #include <simdjson.h>
@@ -220,7 +222,7 @@ std::optional<std::string> safetensors_name(DType dtype) {
 }
 
 bool is_safetensors(Bytes bytes) {
-  // In text, the upper half of what would be the length is never zero.
+  // A real header's length fits in 32 bits. In a text file, the upper four bytes are never zero.
   return bytes.size() > kPrefixBytes && header_length(bytes) >> 32 == 0 &&
          header_length(bytes) >= 2 &&
          trim(as_text(bytes).substr(kPrefixBytes, 256)).starts_with('{');

@@ -1,5 +1,7 @@
-// A place for what one read set up and the next is likely to want: a decompressor's state, a
-// helper process. It keeps them for seconds, so a file that is merely open costs nothing.
+// A process-wide cache of things that are expensive to set up and that the next read is likely to
+// need again, such as a decompressor's state or an HDF5 helper process. A reader takes a thing off
+// the shelf, uses it, and puts it back. Whatever stays unused for a few seconds is destroyed, so a
+// file that is open but idle costs nothing.
 #pragma once
 
 #include <chrono>
@@ -12,10 +14,12 @@ namespace tensord::shelf {
 inline constexpr std::chrono::seconds kLife{3};
 inline constexpr std::uint64_t kCapacityBytes = 512 << 20;
 
-/// Keeps `thing` for kLife, or until newer things need its `bytes`. Keys may repeat.
-/// A forked child starts with an empty shelf: it destroys its copies.
+/// Keeps `thing`, which takes about `bytes` of memory, for kLife. The oldest things go sooner if
+/// the shelf passes its capacity. Several things may have one key. A forked child starts with an
+/// empty shelf.
 void put(std::string key, std::shared_ptr<void> thing, std::uint64_t bytes);
 
+/// As take, for a thing of any type.
 std::shared_ptr<void> take_any(const std::string& key);
 
 /// Removes and returns the newest thing under `key`, or null.

@@ -1,3 +1,5 @@
+// Reads a zip archive's directory with libzip, after checking the limits that libzip lacks. The
+// members' data is read without libzip, as regions of the file.
 #include "store/format/zip.h"
 
 #include <zip.h>
@@ -57,8 +59,8 @@ EndRecord end_record(const Region& archive, std::string_view tail, std::size_t a
   return record;
 }
 
-/// The last end record, or zeros. libzip has no limits: it allocates for the count in anything
-/// that looks like one.
+/// The last end record, or zeros. It is checked here first because libzip has no limits: it
+/// allocates for the member count in anything that looks like an end record.
 EndRecord last_end_record(const Region& archive) {
   const std::uint64_t size = std::min(archive.size(), kTailBytes);
   const std::string tail = archive.text(archive.size() - size, size);
@@ -70,7 +72,8 @@ EndRecord last_end_record(const Region& archive) {
   return last;
 }
 
-/// Readers disagree on which of several archives a file stands for, and none gives them all.
+/// Refuses a file that is several archives joined together, because zip readers disagree on which
+/// of them to read.
 void refuse_concatenated(const Region& archive, const EndRecord& last) {
   if (last.start == 0 || last.start >= last.end || last.end > archive.size()) return;
   // The last record of a file that is cut short may be that of an archive stored within it.
@@ -147,7 +150,8 @@ class Directory {
   }
 
  private:
-  /// libzip has no call for this, but it shows in where the member's first byte is read from.
+  /// Where a member's data starts. libzip has no call for this, so it is asked for the member's
+  /// first byte, and the position that it reads from is noted.
   std::uint64_t data_start(std::uint64_t index, std::string_view name) {
     const std::unique_ptr<zip_file_t, decltype(&zip_fclose)> file(
         zip_fopen_index(zip_.get(), index, ZIP_FL_COMPRESSED), zip_fclose);

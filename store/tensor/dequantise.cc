@@ -1,3 +1,5 @@
+// Decodes GGUF's quantised block types to f32.
+//
 // Every block type is groups of 16 or 32 small integers, with a scale and perhaps an offset for
 // each group. A kernel says where the bits of these lie. It multiplies and adds in the order that
 // ggml does, and rounds after each step, so the results are equal bit for bit.

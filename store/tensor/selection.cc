@@ -22,7 +22,7 @@ Run resolve(const Range& range, std::int64_t size) {
   return {start, count == 1 ? 1 : range.step, count};
 }
 
-/// The rank's part of the `size` indices that begin at `start`.
+/// The rank's share of the `size` indices that begin at `start`.
 Run split(const Shard& shard, std::int64_t start, std::int64_t size) {
   if (size % shard.unit != 0) {
     fail(ErrorCode::out_of_range, "the shard's unit, {}, does not divide the size {}", shard.unit,

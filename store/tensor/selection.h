@@ -1,3 +1,5 @@
+// Works out which elements of a tensor a slice or a shard selects, as boxes that can be read one by
+// one.
 #pragma once
 
 #include <cstdint>

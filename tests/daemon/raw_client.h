@@ -9,7 +9,8 @@
 
 namespace tensord::test {
 
-/// A connection to the local socket with no library's good manners.
+/// A connection to the local socket that bypasses the client library, so that tests can break the
+/// protocol.
 class RawClient {
  public:
   explicit RawClient(const std::string& path) {

@@ -12,14 +12,15 @@ namespace nb = nanobind;
 
 namespace {
 
-/// Holds off the cycle collector, which would else scan every object again and again while a large
-/// batch is made. For 100,000 PyTorch tensors that takes three times as long as making them.
-class CollectorPause {
+/// Disables Python's garbage collector, which would otherwise scan every object again and again
+/// while a large batch is made. For 100,000 PyTorch tensors that takes three times as long as
+/// making them.
+class GcPause {
  public:
-  CollectorPause() = default;
-  CollectorPause(const CollectorPause&) = delete;
-  CollectorPause& operator=(const CollectorPause&) = delete;
-  ~CollectorPause() {
+  GcPause() = default;
+  GcPause(const GcPause&) = delete;
+  GcPause& operator=(const GcPause&) = delete;
+  ~GcPause() {
     if (was_enabled_) PyGC_Enable();
   }
 
@@ -108,14 +109,14 @@ nb::object Framework::array(Tensor tensor) const {
 }
 
 nb::list Framework::list(std::vector<Tensor> tensors) const {
-  const CollectorPause pause;
+  const GcPause pause;
   nb::list arrays;
   for (Tensor& tensor : tensors) arrays.append(array(std::move(tensor)));
   return arrays;
 }
 
 nb::dict Framework::dict(std::vector<Tensor> tensors) const {
-  const CollectorPause pause;
+  const GcPause pause;
   nb::dict arrays;
   for (Tensor& tensor : tensors) {
     const nb::str name(tensor.name().data(), tensor.name().size());

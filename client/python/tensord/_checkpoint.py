@@ -37,7 +37,7 @@ class Checkpoint:
 
     @property
     def path(self) -> str:
-        """What the daemon calls it."""
+        """The daemon's name for this checkpoint."""
         return self._native.path()
 
     @property
@@ -86,13 +86,13 @@ class Checkpoint:
         version: str | None = None,
         timeout: float | None = None,
     ) -> Array:
-        """One tensor, or a part of it, as an array that points into shared memory.
+        """One tensor, or a slice of it, as an array that points into shared memory.
 
         Args:
             index: Integers, ranges with positive steps and `...`, such as `np.s_[0:4, ::2]`.
             dtype: f32, f16 or bf16, to which any real dtype is cast. By default the stored one; a
                 packed one that the framework lacks, such as q4_k, comes as its bytes.
-            shard: One rank's part, instead of an index.
+            shard: One rank's share, instead of an index.
             framework: "numpy" or "torch".
             read_only: Map the memory read-only instead of copy-on-write, so that it stays shared
                 when it is locked or pinned. NumPy then refuses writes. PyTorch has no read-only

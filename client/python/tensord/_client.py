@@ -1,4 +1,4 @@
-"""The way to a daemon."""
+"""Connecting to a daemon, and the calls that are not about one open checkpoint."""
 
 import os
 from typing import Any, NamedTuple, TypeAlias
@@ -26,7 +26,7 @@ class LoadedFile(NamedTuple):
 
 
 class Client(Connection):
-    """The way to a daemon, from `connect`. It is thread-safe, and reconnects by itself.
+    """A connection to a daemon, from `connect`. It is thread-safe, and reconnects by itself.
 
     Unpickled, it connects again with the same options. It goes on working in a forked child, except
     over gRPC: once a process has used gRPC, gRPC calls in its children raise UnsupportedError.

@@ -7,7 +7,9 @@ from ._client import Client, Path, connect
 from ._errors import CheckpointNotFoundError, PermissionDeniedError
 
 
-def open_path(path: Path | Checkpoint, client: Client | None, variant: str | None = None) -> Checkpoint:
+def open_path(
+    path: Path | Checkpoint, client: Client | None, variant: str | None = None
+) -> Checkpoint:
     """Opens the file that the worker sees at `path`, or else what the daemon calls so."""
     if isinstance(path, Checkpoint):
         return path

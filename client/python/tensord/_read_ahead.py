@@ -56,7 +56,7 @@ class ReadAhead:
         return array
 
     def _expected_from(self, name: str) -> list[str]:
-        """`name` and those that follow it, if it continues an order that the recent gets were in."""
+        """`name` and those that follow it, if it continues the order of the recent gets."""
         recent = list(self._recent)
         if len(recent) < _RUN or self._has_failed:
             return []
@@ -76,6 +76,6 @@ class ReadAhead:
                 timeout, self._framework, names, self._dtype, _SMALL_BYTES, _BATCH_BYTES
             )
         except Error:
-            # The fault may lie with a tensor that nobody wants. Single gets fail only for their own.
+            # The fault may lie with a tensor that nobody wants, so go back to single gets.
             self._has_failed = True
             return {}

@@ -1,4 +1,4 @@
-"""How a call says what it wants, and how that is put to the C++ client."""
+"""Requests, slices, shards and filters, and their translation for the C++ client."""
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,7 +20,7 @@ _FAR = 1 << 62
 
 
 class Shard(NamedTuple):
-    """One rank's part of a tensor that is split along `dim`.
+    """One rank's share of a tensor that is split along `dim`.
 
     As in PyTorch's DTensor, each rank takes ceil(size / world_size) until none is left, so the last
     ranks may get less, or nothing.

@@ -60,7 +60,7 @@ class _Delivery:
 
 
 class TensorSlice:
-    """A tensor that has not been read yet. Indexing it reads that part alone."""
+    """A tensor that has not been read yet. Indexing it reads that slice alone."""
 
     def __init__(self, checkpoint: Checkpoint, name: str, delivery: _Delivery) -> None:
         self._checkpoint = checkpoint

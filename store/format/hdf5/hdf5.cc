@@ -1,3 +1,5 @@
+// Reads HDF5 files, with the helper process of helper.h. The helper lists the datasets. Those that
+// are stored contiguously are then read straight from the file, and the rest through the helper.
 #include "store/format/hdf5/hdf5.h"
 
 #include <algorithm>

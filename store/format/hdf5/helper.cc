@@ -24,9 +24,10 @@ namespace {
 
 constexpr const char* kProgram = "tensord-hdf5";
 constexpr const char* kProgramVariable = "TENSORD_HDF5_HELPER";
-/// The helper limits its own processor time. This is for one that is stopped, or waits on a disk.
+/// How long to wait for a reply. The helper limits its own processor time, so this matters only if
+/// it is stopped or waits on a disk.
 constexpr std::chrono::seconds kMaxSilence{120};
-/// What an idle helper counts for on the shelf, which so holds at most 16.
+/// The size under which an idle helper is put on the shelf, so that at most 16 are kept.
 constexpr std::uint64_t kHelperBytes = shelf::kCapacityBytes / 16;
 
 /// The folder of the executable or the shared library that this code is linked into.
@@ -110,7 +111,8 @@ class Helper {
   Helper& operator=(const Helper&) = delete;
   ~Helper() { end(); }
 
-  /// An idle helper says nothing, so anything to read is the end of its socket.
+  /// Whether the process has ended. An idle helper sends nothing, so a readable socket means that
+  /// it was closed.
   bool has_gone() const {
     pollfd watched{socket_.get(), POLLIN, 0};
     return poll(&watched, 1, 0) != 0;
@@ -142,11 +144,12 @@ class Helper {
   }
 
  private:
-  /// Returns its wait status. A forked child leaves its parent's helper alone.
+  /// Ends the process and returns its wait status. A forked child leaves its parent's helper alone.
   int end() {
     int status = 0;
     const pid_t pid = std::exchange(pid_, 0);
-    // Only a child that nobody has waited for is sure to own its number still.
+    // Kill only a child that has not been reaped, because after that its pid may be another
+    // process's.
     if (pid != 0 && parent_ == getpid() && waitpid(pid, &status, WNOHANG) == 0) {
       kill(pid, SIGKILL);
       TEMP_FAILURE_RETRY(waitpid(pid, &status, 0));

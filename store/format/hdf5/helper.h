@@ -1,7 +1,9 @@
-// The store's side of tensord-hdf5, the process that keeps libhdf5 out of daemons and workers.
+// Starts and talks to tensord-hdf5, the helper process that runs libhdf5 so that a crash in that
+// library cannot harm a daemon or a worker.
 //
-// A helper serves one request at a time, for any file. Between requests it waits on the shelf,
-// which ends it after a few seconds. One that has failed in any way is never used again.
+// A helper serves one request at a time, for any file. Between requests it waits on the shelf
+// (store/format/shelf.h), which ends it after a few seconds. One that has failed in any way is
+// never used again.
 #pragma once
 
 #include <functional>

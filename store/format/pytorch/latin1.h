@@ -4,8 +4,9 @@
 
 namespace tensord {
 
-/// The bytes that `utf8` holds one to a character, which is how pickle's protocols 1 and 2 write
-/// them. Reads nothing yet, so the size is only an upper bound, and a read past the end throws.
+/// Decodes binary data that was stored as UTF-8 text with one character for each byte, as pickle's
+/// protocols 1 and 2 do. It reads nothing yet, so the region's size is only an upper bound, and a
+/// read past the true end throws.
 Region latin1_bytes(const Region& utf8);
 
 }  // namespace tensord

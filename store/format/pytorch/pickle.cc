@@ -78,8 +78,8 @@ Value Value::find(std::string_view key) const {
   return {};
 }
 
-/// Holds everything that a pickle makes, charges it to the budget, and frees it all at once. So no
-/// destructor runs, and neither cycles nor depth matter.
+/// Allocates all the objects of a pickle, charges them to the budget, and frees them all at once.
+/// No destructor runs, so cycles cannot leak and deep nesting cannot overflow the stack.
 class Pickle::Arena : public std::pmr::monotonic_buffer_resource {
  public:
   explicit Arena(Allowance& allowance) : allowance_(allowance) {}

@@ -1,4 +1,4 @@
-// The two containers in which PyTorch puts a pickle and its storages.
+// Reads the two file layouts of torch.save, each of which holds a pickle and the tensors' storages.
 #pragma once
 
 #include <string>

@@ -1,4 +1,5 @@
-// What the calls that PyTorch and NumPy put in a pickle would have built.
+// PyTorch and NumPy pickle a tensor as a call to a function that would rebuild it. This turns such
+// a call into an index entry, without running anything.
 #pragma once
 
 #include <functional>

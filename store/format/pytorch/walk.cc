@@ -1,8 +1,11 @@
-// An object that two paths lead to is listed under both, as state_dict() lists a tied module. But
-// one that holds no tensor, or that leads back to where it was reached from, is entered only once:
-// the paths through a graph with cycles are too many to list.
+// Finds the tensors in a pickle by walking its objects, and names each by the path that leads to
+// it.
 //
-// Nothing is left out: every object and storage is reached by a path, is part of an entry, or is
+// An object that two paths lead to is listed under both, as state_dict() lists a tied module. But
+// one that holds no tensor, or that is part of a cycle, is entered only once, because a graph with
+// cycles has too many paths to list.
+//
+// Nothing is left out: every object and storage is reached by a path, belongs to an entry, or is
 // listed at the end as detached, as a dict's key or a closure's variable is.
 #include "store/format/pytorch/walk.h"
 
@@ -161,7 +164,7 @@ class Walk {
     return true;
   }
 
-  /// Notes all that `value` leads to as part of something that is accounted for.
+  /// Marks all that `value` leads to as accounted for, so that it is not listed as detached.
   void cover(Value value) {
     budget_.steps.spend();
     if (value.kind() < Kind::tuple) return;
@@ -212,7 +215,7 @@ class Walk {
       }
       contents_.entries.push_back(std::move(entry));
     });
-    // Failing is slow, so it counts for more.
+    // Skipping an entry throws an exception, which is slow, so it uses more of the budget.
     if (!served) budget_.steps.spend(150);
     object != nullptr ? cover_call(*object) : cover(value);
   }

@@ -95,7 +95,8 @@ DatasetReader::DatasetReader(hid_t file, const std::string& path)
   if (chunk_.empty()) return;
   Box row;
   for (const std::int64_t size : about_.shape) row.push_back({0, 1, size});
-  // Dimensions in which a chunk is one thick are never come back to.
+  // Reading in order never returns to a chunk along leading dimensions in which chunks are one
+  // index thick.
   for (std::size_t dim = 0; dim < rank_ && (dim == 0 || chunk_[dim - 1] == 1); ++dim) {
     row[dim].count = 1;
   }
@@ -133,7 +134,7 @@ void DatasetReader::read(Box box, const std::function<void(Bytes)>& emit) {
   const Box outer(box.begin(), box.begin() + rank_);
   if (std::uint64_t(element_count(outer)) <= kMaxPayloadBytes / element_bytes_ &&
       chunks_in(box) <= kChunksAtOnce) {
-    return read_piece(box, emit);
+    return read_at_once(box, emit);
   }
   Run& run = *std::ranges::find_if(box, [](Run one) { return one.count > 1; });
   const Run whole = run;
@@ -143,7 +144,7 @@ void DatasetReader::read(Box box, const std::function<void(Bytes)>& emit) {
   read(box, emit);
 }
 
-void DatasetReader::read_piece(const Box& box, const std::function<void(Bytes)>& emit) {
+void DatasetReader::read_at_once(const Box& box, const std::function<void(Bytes)>& emit) {
   Sizes start{}, step{}, count{};
   std::int64_t elements = 1;
   for (std::size_t dim = 0; dim < rank_; ++dim) {
@@ -157,7 +158,7 @@ void DatasetReader::read_piece(const Box& box, const std::function<void(Bytes)>&
     checked(H5Sselect_hyperslab(source, H5S_SELECT_SET, start.data(), step.data(), count.data(),
                                 nullptr));
   }
-  // With the source's rank, libhdf5 maps whole chunks and not each element.
+  // If the target has the source's rank, libhdf5 copies whole chunks rather than single elements.
   const Handle target(H5Screate_simple(rank_, count.data(), nullptr));
   // Where no fill value is defined, libhdf5 leaves the elements that were never written alone.
   buffer_.assign(elements * element_bytes_, std::byte{0});

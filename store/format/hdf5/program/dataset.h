@@ -29,7 +29,7 @@ class DatasetReader {
  private:
   /// At most how many chunks `box` touches.
   std::uint64_t chunks_in(const Box& box) const;
-  void read_piece(const Box& box, const std::function<void(Bytes)>& emit);
+  void read_at_once(const Box& box, const std::function<void(Bytes)>& emit);
 
   Handle dataset_;
   Dataset about_;

@@ -17,7 +17,8 @@ constexpr std::size_t kMaxAttributeBytes = 1 << 20;
 
 /// Set only while open_file() runs, so no link in a file can make the driver open another.
 const Region* region_to_open = nullptr;
-/// What a read threw, which cannot pass through libhdf5.
+/// The exception from the driver's last failed read, kept here because it cannot pass through
+/// libhdf5.
 std::exception_ptr driver_error;
 
 struct DriverFile : H5FD_t {

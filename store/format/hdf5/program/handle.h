@@ -1,4 +1,5 @@
-// libhdf5's identifiers and failures, as an owner and an exception.
+// C++ wrappers for libhdf5: Handle closes an identifier, and checked() turns a failure into an
+// exception.
 #pragma once
 
 #include <hdf5.h>

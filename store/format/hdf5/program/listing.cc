@@ -1,5 +1,6 @@
-// A dataset is listed under each of its names. A group is entered once, by the first hard link to
-// it, so links that form a cycle end, and no soft link takes a group's true name away.
+// Lists the datasets of an HDF5 file by walking its groups. A dataset is listed under each of its
+// names. A group is entered only once, through the first hard link to it, so the walk ends even if
+// links form a cycle, and a group is named by its own path rather than by a soft link to it.
 #include "store/format/hdf5/program/listing.h"
 
 #include <algorithm>
@@ -102,7 +103,7 @@ void list_attributes(hid_t root, const Emit& emit) {
     all.emplace_back(name);
     return all.size() < kMaxMetadataKeys ? 0 : 1;
   };
-  // Attributes are a courtesy: one that this libhdf5 cannot read does not fail the file.
+  // The result is ignored, because an attribute that libhdf5 cannot read should not fail the file.
   H5Aiterate2(root, H5_INDEX_NAME, H5_ITER_NATIVE, nullptr, add, &names);
   for (const std::string& name : names) {
     try {
