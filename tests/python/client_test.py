@@ -101,7 +101,7 @@ def test_each_failure_is_a_builtin_too(client, root):
     for builtin, words, action in [
         (FileNotFoundError, "absent", lambda: client.open(root / "absent")),
         (ValueError, "incomplete", lambda: client.open(root / "bad.safetensors")),
-        (ValueError, "UTF-8", lambda: client.open(root / "\udcff")),
+        (FileNotFoundError, r"\\xff", lambda: client.open(root / "\udcff")),
         (KeyError, 'm.safetensors.*"v"', lambda: checkpoint.get("v")),
         (KeyError, '"v"', lambda: checkpoint.info("v")),
         (IndexError, "2", lambda: checkpoint.get("w", 2)),

@@ -86,8 +86,10 @@ def test_a_damaged_tensor_fails_only_its_own_get(daemon, root):
     arrays = {name: np.random.default_rng(1).integers(9, size=4000) for name in NAMES[:100]}
     np.savez_compressed(path, **arrays)
     data = bytearray(path.read_bytes())
-    end = data.index(b"t61.npy") - 30  # Where the member before it ends.
-    data[end - 1000 : end] = bytes(1000)
+    # The member's compressed size, in the directory, is 26 bytes before its name. With half of it,
+    # the array's header can still be read, so the damage shows only when its data is.
+    at = data.rindex(b"t60.npy") - 26
+    data[at : at + 4] = (int.from_bytes(data[at : at + 4], "little") // 2).to_bytes(4, "little")
     path.write_bytes(data)
     file = tensord.safe_open(path, "numpy")
     for name, array in arrays.items():
