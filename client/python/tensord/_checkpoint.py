@@ -1,11 +1,10 @@
 """One version of a checkpoint, and its tensors."""
 
-import operator
+import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from . import _native
-from ._connection import Connection
 from ._errors import warn_of_skipped
 from ._frameworks import Array, DTypeLike, dtype_name, framework_named
 from ._request import Globs, Index, Request, Shard, ShardRules, index_text, make_filter
@@ -21,6 +20,22 @@ class TensorInfo(NamedTuple):
     """The earlier tensor that this one is tied to."""
 
 
+class Opener(Protocol):
+    """The `Client` that opened a checkpoint, as far as the checkpoint's users need it."""
+
+    timeout: float | None
+
+    def open(
+        self,
+        checkpoint: str | os.PathLike[str],
+        version: str | None = None,
+        *,
+        variant: str | None = None,
+    ) -> "Checkpoint": ...
+
+    def _limit(self, timeout: float | None) -> float | None: ...
+
+
 class Checkpoint:
     """One version of a checkpoint, from `Client.open`.
 
@@ -31,7 +46,7 @@ class Checkpoint:
     array and by no other process.
     """
 
-    def __init__(self, client: Connection, native: _native.Checkpoint) -> None:
+    def __init__(self, client: Opener, native: _native.Checkpoint) -> None:
         self.client = client
         self._native = native
 
@@ -196,7 +211,7 @@ class Checkpoint:
         return len(self.keys())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return operator.methodcaller("open", self.path, self.version), (self.client,)
+        return type(self.client).open, (self.client, self.path, self.version)
 
     def __repr__(self) -> str:
         return f"<tensord.Checkpoint {self.path!r}, version {self.version}>"

@@ -3,8 +3,8 @@
 import os
 from typing import Any, NamedTuple, TypeAlias
 
+from . import _native
 from ._checkpoint import Checkpoint
-from ._connection import Connection
 
 Path: TypeAlias = str | os.PathLike[str]
 
@@ -25,12 +25,22 @@ class LoadedFile(NamedTuple):
     clients: int
 
 
-class Client(Connection):
+class Client:
     """A connection to a daemon, from `connect`. It is thread-safe, and reconnects by itself.
 
     Unpickled, it connects again with the same options. It goes on working in a forked child, except
     over gRPC: once a process has used gRPC, gRPC calls in its children raise UnsupportedError.
     """
+
+    def __init__(self, timeout: float | None, *options: Any) -> None:
+        self.timeout = timeout
+        """The limit in seconds on each call that is given none, its checkpoints' calls too."""
+        self._native = _native.connect(timeout, *options)
+
+    @property
+    def endpoint(self) -> str | None:
+        """As given or as in the environment. None stands for the default sockets."""
+        return os.fsdecode(self._native.options()[0]) or None
 
     def open(
         self,
@@ -78,6 +88,9 @@ class Client(Connection):
     def evict(self, checkpoint: Path | None = None, *, timeout: float | None = None) -> int:
         """Frees what no worker holds, of one checkpoint or all. Returns the bytes. For admins."""
         return self._native.evict(self._limit(timeout), os.fsencode(checkpoint or ""))
+
+    def _limit(self, timeout: float | None) -> float | None:
+        return self.timeout if timeout is None else timeout
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Client, (self.timeout, *self._native.options())

@@ -2,13 +2,13 @@
 
 import os
 
-from ._checkpoint import Checkpoint
-from ._client import Client, Path, connect
+from ._checkpoint import Checkpoint, Opener
+from ._client import Path, connect
 from ._errors import CheckpointNotFoundError, PermissionDeniedError
 
 
 def open_path(
-    path: Path | Checkpoint, client: Client | None, variant: str | None = None
+    path: Path | Checkpoint, client: Opener | None, variant: str | None = None
 ) -> Checkpoint:
     """Opens the file that the worker sees at `path`, or else what the daemon calls so."""
     if isinstance(path, Checkpoint):

@@ -16,8 +16,7 @@ import torch
 import transformers
 from transformers import modeling_utils
 
-from ._checkpoint import Checkpoint
-from ._client import Client
+from ._checkpoint import Checkpoint, Opener
 from ._deferred import Recorder
 from ._errors import (
     CheckpointNotFoundError,
@@ -53,7 +52,7 @@ class Load:
         named: What stands in for the model's files, which then need not exist.
     """
 
-    def __init__(self, client: Client, named: Checkpoint | None) -> None:
+    def __init__(self, client: Opener, named: Checkpoint | None) -> None:
         self.recorder = Recorder()
         self.has_started = False
         """Whether transformers has looked for the model's files."""
