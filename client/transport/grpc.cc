@@ -6,6 +6,7 @@
 #include <grpcpp/support/proto_buffer_reader.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <mutex>
 
@@ -52,6 +53,27 @@ void deliver(grpc::ByteBuffer& reply, const OnReply& on_reply) {
   on_reply(message, {data});
 }
 
+/// Keeps one slice of each of the latest replies, which is about 2 MiB in all.
+///
+/// gRPC receives into blocks of 64 KiB from malloc, and frees several MiB of them at a time. That
+/// leaves the top of the heap empty, so malloc returns it to the kernel and faults it in again for
+/// the next replies, which doubles the cost of receiving. While a few of the blocks stay in use,
+/// those between them are reused instead.
+class RecentSlices {
+ public:
+  void keep_one_of(const grpc::ByteBuffer& reply) {
+    std::vector<grpc::Slice> slices;
+    if (!reply.Dump(&slices).ok() || slices.empty()) return;
+    const std::lock_guard lock(mutex_);
+    slices_[count_++ % slices_.size()] = slices[slices.size() / 2];
+  }
+
+ private:
+  std::mutex mutex_;
+  std::array<grpc::Slice, 32> slices_;
+  std::size_t count_ = 0;
+};
+
 /// One call, driven from the calling thread. Destroying it cancels it.
 class Stream {
  public:
@@ -73,10 +95,11 @@ class Stream {
   }
 
   /// Delivers the next reply, or returns false if there is none.
-  bool read(const Poll& poll, const OnReply& on_reply) {
+  bool read(const Poll& poll, const OnReply& on_reply, RecentSlices& recent) {
     call_->Read(&reply_, &reply_);
     if (!await(&reply_, poll)) return false;
     deliver(reply_, on_reply);
+    recent.keep_one_of(reply_);
     reply_.Clear();
     return true;
   }
@@ -174,7 +197,7 @@ class GrpcTransport final : public Transport {
             const OnReply& on_reply) override {
     const auto channel = connect();
     Stream stream(channel, method, request, token_);
-    while (stream.read(poll, on_reply)) continue;
+    while (stream.read(poll, on_reply, recent_)) continue;
     finish(stream, channel, poll);
   }
 
@@ -182,7 +205,7 @@ class GrpcTransport final : public Transport {
                                const OnReply& on_reply) override {
     const auto channel = connect();
     auto stream = std::make_unique<Stream>(channel, Method::open, request, token_);
-    if (!stream->read(poll, on_reply)) finish(*stream, channel, poll);
+    if (!stream->read(poll, on_reply, recent_)) finish(*stream, channel, poll);
     return std::make_unique<OpenCall>(std::move(stream));
   }
 
@@ -222,6 +245,7 @@ class GrpcTransport final : public Transport {
   const std::shared_ptr<grpc::ChannelCredentials> credentials_;
   std::mutex mutex_;
   std::shared_ptr<grpc::Channel> channel_;
+  RecentSlices recent_;
 };
 
 }  // namespace
