@@ -7,11 +7,6 @@
 namespace tensord {
 namespace {
 
-struct Fetched {
-  std::vector<Tensor> tensors;
-  std::vector<Skipped> skipped;
-};
-
 /// Makes a Fetch call, and returns the entries that its filter matched but that cannot be served.
 std::vector<Skipped> call_fetch(
     Checkpoint::State& state, const v1::FetchRequest& request, const CallOptions& call,
@@ -28,26 +23,26 @@ std::vector<Skipped> call_fetch(
   return skipped;
 }
 
-void report(const Checkpoint& checkpoint, const std::vector<Skipped>& skipped,
+void report(const Checkpoint::State& state, const std::vector<Skipped>& skipped,
             const SkippedCallback& callback) {
   if (skipped.empty()) return;
   if (callback) return callback(skipped);
-  fmt::print(stderr, "tensord: {}\n", describe_skipped(checkpoint.path(), skipped));
+  fmt::print(stderr, "tensord: {}\n", describe_skipped(state.opened.checkpoint(), skipped));
 }
 
-Fetched fetch(Checkpoint::State& state, v1::FetchRequest& request, bool read_only,
-              const CallOptions& call) {
+std::vector<Tensor> fetch(Checkpoint::State& state, v1::FetchRequest& request,
+                          const BatchOptions& options) {
   request.set_narrow(true);
-  Collector collector(*state.link, read_only);
-  std::vector<Skipped> skipped =
-      call_fetch(state, request, call,
-                 [&](const auto& reply, const auto& payload) { collector.take(reply, payload); });
+  Collector collector(*state.link, options.read_only);
+  const std::vector<Skipped> skipped =
+      call_fetch(state, request, options.call, std::bind_front(&Collector::take, &collector));
   std::vector<Tensor> tensors = collector.finish();
   if (!request.has_filter() && std::ssize(tensors) != request.items_size()) {
     fail(ErrorCode::internal, "the daemon sent {} tensors of {}", tensors.size(),
          request.items_size());
   }
-  return {std::move(tensors), std::move(skipped)};
+  report(state, skipped, options.on_skipped);
+  return tensors;
 }
 
 v1::FetchRequest filtered(const Checkpoint::State& state, const Filter& filter) {
@@ -75,21 +70,19 @@ Tensor Checkpoint::get(const std::string& name, const GetOptions& options) const
   write({name, options.dtype, options.slice, options.shard}, *request.add_items());
   const bool is_whole = options.slice.empty() && !options.shard;
   request.set_use(is_whole ? v1::FetchRequest::RUN : v1::FetchRequest::LOOKUP);
-  return std::move(fetch(*state_, request, options.read_only, options.call).tensors[0]);
+  return std::move(fetch(*state_, request, {options.read_only, options.call})[0]);
 }
 
 std::vector<Tensor> Checkpoint::get_many(std::span<const Request> requests,
                                          const BatchOptions& options) const {
   auto request = about<v1::FetchRequest>(state_->opened);
   for (const Request& wanted : requests) write(wanted, *request.add_items());
-  return fetch(*state_, request, options.read_only, options.call).tensors;
+  return fetch(*state_, request, options);
 }
 
 std::vector<Tensor> Checkpoint::load(const Filter& filter, const BatchOptions& options) const {
   auto request = filtered(*state_, filter);
-  Fetched fetched = fetch(*state_, request, options.read_only, options.call);
-  report(*this, fetched.skipped, options.on_skipped);
-  return std::move(fetched.tensors);
+  return fetch(*state_, request, options);
 }
 
 void Checkpoint::stream(const Filter& filter, const StreamSink& sink,
@@ -116,7 +109,7 @@ void Checkpoint::stream(const Filter& filter, const StreamSink& sink,
       });
   receiver.finish();
   start();
-  report(*this, skipped, sink.on_skipped);
+  report(*state_, skipped, sink.on_skipped);
 }
 
 std::uint64_t Checkpoint::warm(const Filter& filter, const ProgressCallback& progress,

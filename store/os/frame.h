@@ -8,11 +8,13 @@
 
 #include "store/base/bytes.h"
 #include "store/base/wait.h"
-#include "store/os/socket.h"
+#include "store/os/fd.h"
 #include "tensord/error.h"
 
 namespace tensord {
 
+/// The most descriptors in a frame: few enough for a worker with a low ulimit to take at once.
+inline constexpr std::size_t kMaxDescriptors = 64;
 /// The most that the message and the data of one frame can have together.
 inline constexpr std::size_t kMaxFrameBytes = 32 << 20;
 
