@@ -33,6 +33,12 @@ std::vector<Plan> plans_of(const Opened& opened, const v1::FetchRequest& request
   });
 }
 
+/// The caller's word on how it will go on, where that fits what it asks for.
+Use use_of(v1::FetchRequest::Use said, const std::vector<Plan>& plans) {
+  if (said == v1::FetchRequest::BATCH || plans.size() != 1) return Use::batch;
+  return said == v1::FetchRequest::RUN && !plans[0].cut ? Use::run : Use::lookup;
+}
+
 /// Gathers the headers of a Fetch, with the descriptors that they refer to, into replies.
 class Headers {
  public:
@@ -59,23 +65,23 @@ class Headers {
     }
   }
 
-  void add_shared(const Plan& plan, const Shared& shared) {
+  void add_placed(const Plan& plan, const Place& found) {
     auto& header = add(plan);
-    const Segment* segment = shared.placement.segment.get();
-    if (segment == nullptr && shared.file == nullptr) return;
-    const std::uint64_t id = segment != nullptr ? segment->id() : shared.file->id();
+    const Segment* segment = found.placement.segment.get();
+    if (segment == nullptr && found.file == nullptr) return;
+    const std::uint64_t id = segment != nullptr ? segment->id() : found.file->id();
     int place = message_.segments_size() - 1;
     while (place >= 0 && message_.segments(place).id() != id) --place;
     if (place < 0) {
       place = message_.segments_size();
       auto& added = *message_.add_segments();
       added.set_id(id);
-      added.set_size(segment != nullptr ? segment->size() : shared.file->bytes().size());
+      added.set_size(segment != nullptr ? segment->size() : found.file->bytes().size());
       descriptors_.push_back(segment != nullptr ? lend(segment->file(), call_.caller.id)
-                                                : shared.file->descriptor().reopen());
+                                                : found.file->descriptor().reopen());
     }
     header.set_segment(place);
-    header.set_offset(shared.placement.offset);
+    header.set_offset(found.placement.offset);
   }
 
   /// Sends the headers gathered so far, with `data`.
@@ -96,12 +102,12 @@ class Headers {
 };
 
 /// Streams `parts` to `send`, which is called at least once.
-void send_parts(Call& call, const Opened& opened, std::vector<Part> parts,
+void send_parts(Call& call, const Opened& opened, std::vector<Part> parts, Use use,
                 const std::function<void(Chunk, bool is_last)>& send) {
   std::uint64_t left = 0;
   for (const Part& part : parts) left += byte_size(part.plan->dtype, part.count);
   if (left == 0) return send({}, true);
-  stream(opened.snapshot, call.cache(), std::move(parts), call.poll, [&](Chunk chunk) {
+  stream(*opened.snapshot, call.cache(), std::move(parts), use, call.poll, [&](Chunk chunk) {
     const std::size_t size = chunk.bytes.size();
     left -= size;
     send(std::move(chunk), left == 0);
@@ -148,7 +154,7 @@ void fetch_bytes(Call& call, const Opened& opened, const std::vector<Plan>& plan
       header.mutable_sent_dtype()->assign(to_string(sent[i].dtype));
     }
   }
-  send_parts(call, opened, std::move(parts),
+  send_parts(call, opened, std::move(parts), use_of(request.use(), plans),
              [&](Chunk chunk, bool is_last) { headers.send(std::move(chunk), is_last); });
 }
 
@@ -163,11 +169,12 @@ void get(Call& call, const v1::GetRequest& request) {
   reply.mutable_dtype()->assign(to_string(plans[0].dtype));
   reply.mutable_shape()->Add(plans[0].shape().begin(), plans[0].shape().end());
   reply.set_size(plans[0].bytes());
-  send_parts(call, opened, whole_parts(plans), [&](Chunk chunk, bool is_last) {
-    call.exchange.send({reply.SerializeAsString(), std::move(chunk), {}, is_last});
-    reply.Clear();
-    reply.set_version(opened.snapshot->version());
-  });
+  send_parts(call, opened, whole_parts(plans), use_of(v1::FetchRequest::RUN, plans),
+             [&](Chunk chunk, bool is_last) {
+               call.exchange.send({reply.SerializeAsString(), std::move(chunk), {}, is_last});
+               reply.Clear();
+               reply.set_version(opened.snapshot->version());
+             });
 }
 
 void fetch(Call& call, const v1::FetchRequest& request) {
@@ -178,9 +185,10 @@ void fetch(Call& call, const v1::FetchRequest& request) {
   if (request.stream() || !call.caller.shares_memory) {
     return fetch_bytes(call, opened, plans, request, headers);
   }
-  std::vector<Shared> shared = share(opened.snapshot, call.cache(), plans, {call.poll});
+  std::vector<Place> places =
+      share(opened.snapshot, call.cache(), plans, use_of(request.use(), plans), {call.poll});
   for (std::size_t i = 0; i < plans.size(); ++i) {
-    headers.add_shared(plans[i], shared[i]);
+    headers.add_placed(plans[i], places[i]);
     call.served += plans[i].bytes();
   }
   headers.send({}, true);
@@ -191,8 +199,8 @@ void digest(Call& call, const v1::DigestRequest& request) {
   std::vector<Plan> plans = plans_of(opened, request.fetch());
   std::uint64_t left = request.bytes() == 0 ? UINT64_MAX : request.bytes();
   Digest sum;
-  stream(opened.snapshot, call.cache(), parts_to_send(plans, request.fetch()), call.poll,
-         [&](const Chunk& chunk) {
+  stream(*opened.snapshot, call.cache(), parts_to_send(plans, request.fetch()), Use::batch,
+         call.poll, [&](const Chunk& chunk) {
            const Bytes taken = chunk.bytes.first(std::min<std::uint64_t>(left, chunk.bytes.size()));
            sum.add(taken);
            left -= taken.size();

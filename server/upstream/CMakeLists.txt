@@ -1,3 +1,3 @@
 tensord_folder(upstream
-  SOURCES content.cc origin.cc receipts.cc upstream.cc
+  SOURCES content.cc origin.cc receipts.cc snapshot.cc upstream.cc
   USES tensord_client)

@@ -113,7 +113,7 @@ void UpstreamContent::take_sample(const Poll& poll) {
                       std::mt19937());
   std::vector<Plan> plans;
   plans.reserve(numbers.size());
-  for (const std::uint32_t number : numbers) plans.push_back(neighbour_plan(index_, number, {}));
+  for (const std::uint32_t number : numbers) plans.push_back(whole_plan(index_, number, {}));
   std::vector<Part> parts = whole_parts(plans);
   for (Part& part : parts) part.count = std::min(part.count, kElements);
   Receipt receipt{request_for(parts).SerializeAsString()};

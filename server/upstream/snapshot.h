@@ -25,16 +25,10 @@ class UpstreamSnapshot final : public Snapshot {
     return content_->is_outdated() ? State::outdated : State::current;
   }
 
-  /// Large pieces hide a round trip. Only tiny tensors are fetched without being asked for.
-  Grain grain() const override { return {8 * kHugePage, 16 << 10}; }
+  /// Only tiny tensors are fetched without being asked for.
+  std::uint64_t largest_neighbour() const override { return 16 << 10; }
 
-  void read(Parts parts, std::byte* out, const Poll& poll) const override {
-    content_->read(parts, out, poll);
-  }
-
-  /// The origin checks each reply against its files before it sends it.
-  void check(Parts /*parts*/, Ask /*ask*/) const override {}
-
+  void read(const ReadRequest& request) const override;
   void verify(const Poll& poll) const override { content_->verify(poll); }
 
  private:

@@ -27,7 +27,7 @@ class Upstream final : public Source {
     sign(request, lookup);
     request.set_variant(lookup.variant);
     std::optional<Origin::Clock::time_point> deadline;
-    Opened opened{name, nullptr};
+    Opened opened{name, nullptr, /*is_current=*/version.empty()};
     const auto ask = [&](const Origin::Turn& turn) {
       const auto hold = origin_->link().hold(request, {.deadline = deadline, .on_wait = turn.poll});
       // The origin names the variant's own file, by which later calls find it.

@@ -18,7 +18,7 @@ constexpr std::uint64_t kSmallRequest = 4 << 20;
 }  // namespace
 
 /// The results of one version. It lasts as long as any of its segments.
-struct Cache::Shelf {
+struct Cache::Results {
   struct Slot {
     Residents::iterator resident;
     std::uint64_t offset;
@@ -34,7 +34,7 @@ struct Cache::Shelf {
 
 struct Cache::Resident {
   std::shared_ptr<Segment> segment;
-  std::shared_ptr<Shelf> shelf;
+  std::shared_ptr<Results> results;
   std::vector<ResultKey> keys;
 
   bool is_unused() const {
@@ -48,17 +48,17 @@ Cache::Cache(CacheOptions options)
 
 Cache::~Cache() = default;
 
-std::optional<Placement> Cache::find(Shelf& shelf, const Plan& plan, bool is_single) {
-  auto found = shelf.slots.find(ResultKey::of(plan));
+std::optional<Placement> Cache::find(Results& results, const Plan& plan, Use use) {
+  auto found = results.slots.find(ResultKey::of(plan));
   std::uint64_t within = 0;
-  if (found == shelf.slots.end() && plan.cut && plan.flat_start()) {
+  if (found == results.slots.end() && plan.cut && plan.flat_start()) {
     within = byte_size(plan.dtype, *plan.flat_start());
-    if (within % kTensorAlignment == 0) found = shelf.slots.find({plan.number, plan.dtype});
+    if (within % kTensorAlignment == 0) found = results.slots.find({plan.number, plan.dtype});
   }
-  if (found == shelf.slots.end()) return std::nullopt;
-  Shelf::Slot& slot = found->second;
-  if (is_single && !plan.cut && !std::exchange(slot.is_asked_for, true)) {
-    shelf.single_bytes += plan.bytes();
+  if (found == results.slots.end()) return std::nullopt;
+  Results::Slot& slot = found->second;
+  if (use == Use::run && !std::exchange(slot.is_asked_for, true)) {
+    results.single_bytes += plan.bytes();
   }
   residents_.splice(residents_.end(), residents_, slot.resident);
   return Placement{slot.resident->segment, slot.offset + within};
@@ -66,21 +66,20 @@ std::optional<Placement> Cache::find(Shelf& shelf, const Plan& plan, bool is_sin
 
 /// Finds or reserves a place for each plan that has none. Returns the segments that it reserved.
 std::vector<std::shared_ptr<Segment>> Cache::place(const std::shared_ptr<const Snapshot>& snapshot,
-                                                   std::span<const Plan* const> plans,
+                                                   std::span<const Plan* const> plans, Use use,
                                                    std::vector<Placement>& placements) {
-  const bool is_single = plans.size() == 1;
   Residents evicted;  // Their memory is freed after the lock is released.
   std::unique_lock lock(mutex_);
-  std::shared_ptr<Shelf> shelf;
-  if (const auto known = shelves_.find(snapshot->content_key()); known != shelves_.end()) {
-    shelf = known->second.lock();
+  std::shared_ptr<Results> results;
+  if (const auto known = results_.find(snapshot->content_key()); known != results_.end()) {
+    results = known->second.lock();
   }
-  if (!shelf) shelf = std::make_shared<Shelf>(Shelf{snapshot->content_key()});
+  if (!results) results = std::make_shared<Results>(Results{snapshot->content_key()});
 
   std::vector<Plan> missing;
   for (std::size_t i = 0; i < plans.size(); ++i) {
     if (placements[i].segment) continue;
-    if (auto found = find(*shelf, *plans[i], is_single)) {
+    if (auto found = find(*results, *plans[i], use)) {
       placements[i] = std::move(*found);
     } else {
       missing.push_back(*plans[i]);
@@ -94,12 +93,11 @@ std::vector<std::shared_ptr<Segment>> Cache::place(const std::shared_ptr<const S
   // mappings. So its neighbours are packed with it. They may take as many bytes as have been asked
   // for singly so far, which keeps a few gets lazy, and bounds the number of segments whatever
   // order the gets come in.
-  const bool reads_ahead = is_single && !plans[0]->cut;
-  if (reads_ahead) {
-    const std::uint64_t room =
-        std::min(shelf->single_bytes, segment_bytes_ - std::min(segment_bytes_, plans[0]->bytes()));
+  if (use == Use::run) {
+    const std::uint64_t room = std::min(
+        results->single_bytes, segment_bytes_ - std::min(segment_bytes_, plans[0]->bytes()));
     missing = with_neighbours(*snapshot, *plans[0], room, [&](const Plan& plan) {
-      return shelf->slots.contains(ResultKey::of(plan));
+      return results->slots.contains(ResultKey::of(plan));
     });
   }
   Packing packing = pack(snapshot, std::move(missing), segment_bytes_);
@@ -110,34 +108,35 @@ std::vector<std::shared_ptr<Segment>> Cache::place(const std::shared_ptr<const S
       if (resident.segment->state() == Segment::State::pending) spare -= resident.segment->size();
     }
   }
-  const auto fits = [&] { return make_room(packing.bytes, packing.orders.size(), spare, evicted); };
+  const auto fits = [&] {
+    return make_room(packing.bytes, packing.manifests.size(), spare, evicted);
+  };
   bool has_room = fits();
-  if (!has_room && reads_ahead) {
+  if (!has_room && use == Use::run) {
     packing = pack(snapshot, {*plans[0]}, segment_bytes_);
     has_room = fits();
   }
-  if (!has_room) refuse(packing.bytes, packing.orders.size(), spare);
+  if (!has_room) refuse(packing.bytes, packing.manifests.size(), spare);
 
-  shelves_[shelf->version] = shelf;
-  shelf->is_retired = false;
-  shelf->slots.reserve(shelf->slots.size() + misses);
+  results_[results->version] = results;
+  results->is_retired = false;
+  results->slots.reserve(results->slots.size() + misses);
   std::vector<std::shared_ptr<Segment>> reserved;
-  for (std::unique_ptr<Order>& packed : packing.orders) {
-    Order& order = *packed;
-    order.reads_ahead = reads_ahead;
+  for (std::unique_ptr<Manifest>& packed : packing.manifests) {
+    Manifest& manifest = *packed;
     reserved.push_back(std::make_shared<Segment>(std::move(packed)));
-    const auto resident = residents_.insert(residents_.end(), {reserved.back(), shelf, {}});
-    resident->keys.reserve(order.plans.size());
-    for (std::size_t i = 0; i < order.plans.size(); ++i) {
-      resident->keys.push_back(ResultKey::of(order.plans[i]));
-      shelf->slots.emplace(resident->keys.back(), Shelf::Slot{resident, order.offsets[i]});
-      totals_.decoded_bytes += order.plans[i].bytes();
+    const auto resident = residents_.insert(residents_.end(), {reserved.back(), results, {}});
+    resident->keys.reserve(manifest.plans.size());
+    for (std::size_t i = 0; i < manifest.plans.size(); ++i) {
+      resident->keys.push_back(ResultKey::of(manifest.plans[i]));
+      results->slots.emplace(resident->keys.back(), Results::Slot{resident, manifest.offsets[i]});
+      totals_.decoded_bytes += manifest.plans[i].bytes();
     }
     totals_.bytes += resident->segment->size();
   }
   totals_.misses += misses;
   for (std::size_t i = 0; i < plans.size(); ++i) {
-    if (!placements[i].segment) placements[i] = find(*shelf, *plans[i], is_single).value();
+    if (!placements[i].segment) placements[i] = find(*results, *plans[i], use).value();
   }
   return reserved;
 }
@@ -201,9 +200,9 @@ void Cache::refuse(std::uint64_t bytes, std::size_t segments, std::int64_t spare
 }
 
 void Cache::remove(Residents::iterator resident, Residents& evicted) {
-  Shelf& shelf = *resident->shelf;
-  for (const ResultKey& key : resident->keys) shelf.slots.erase(key);
-  if (shelf.slots.empty()) shelves_.erase(shelf.version);
+  Results& results = *resident->results;
+  for (const ResultKey& key : resident->keys) results.slots.erase(key);
+  if (results.slots.empty()) results_.erase(results.version);
   totals_.bytes -= resident->segment->size();
   totals_.evictions += resident->segment->state() == Segment::State::ready ? 1 : 0;
   evicted.splice(evicted.end(), residents_, resident);
@@ -222,20 +221,21 @@ std::uint64_t Cache::evict_if(const Choose& choose) {
 }
 
 std::vector<Placement> Cache::acquire(const std::shared_ptr<const Snapshot>& snapshot,
-                                      std::span<const Plan* const> plans, const Watch& watch) {
+                                      std::span<const Plan* const> plans, Use use,
+                                      const Monitor& monitor) {
   const auto clear_abandoned = [this] {
     evict_if([](const Resident& r) { return r.segment->state() == Segment::State::abandoned; });
   };
   std::vector<Placement> placements(plans.size());
   for (bool is_complete = plans.empty(); !is_complete;) {
-    std::vector<std::shared_ptr<Segment>> work = place(snapshot, plans, placements);
+    std::vector<std::shared_ptr<Segment>> work = place(snapshot, plans, use, placements);
     // A small get does not queue behind a long batch that has yet to reach its segment.
-    if (work.empty() && plans.size() == 1 && plans[0]->bytes() < kSmallRequest &&
+    if (work.empty() && use != Use::batch && plans[0]->bytes() < kSmallRequest &&
         placements[0].segment->state() == Segment::State::pending) {
       work.push_back(placements[0].segment);
     }
     try {
-      build(work, watch);
+      if (!work.empty()) build(*snapshot, work, run_position(use, *plans[0]), monitor);
     } catch (...) {
       clear_abandoned();
       throw;
@@ -244,7 +244,7 @@ std::vector<Placement> Cache::acquire(const std::shared_ptr<const Snapshot>& sna
     is_complete = true;
     for (Placement& placement : placements) {
       Segment& segment = *placement.segment;
-      if (segment.state() == Segment::State::ready || segment.wait(watch.poll)) continue;
+      if (segment.state() == Segment::State::ready || segment.wait(monitor.poll)) continue;
       placement = {};
       is_complete = false;
     }
@@ -255,9 +255,9 @@ std::vector<Placement> Cache::acquire(const std::shared_ptr<const Snapshot>& sna
 
 std::optional<Placement> Cache::peek(const Snapshot& snapshot, const Plan& plan) {
   const std::lock_guard lock(mutex_);
-  const auto shelf = shelves_.find(snapshot.content_key());
-  if (shelf == shelves_.end()) return std::nullopt;
-  auto found = find(*shelf->second.lock(), plan, false);
+  const auto results = results_.find(snapshot.content_key());
+  if (results == results_.end()) return std::nullopt;
+  auto found = find(*results->second.lock(), plan, Use::lookup);
   if (!found || found->segment->state() != Segment::State::ready) return std::nullopt;
   ++totals_.hits;
   return found;
@@ -265,14 +265,14 @@ std::optional<Placement> Cache::peek(const Snapshot& snapshot, const Plan& plan)
 
 std::uint64_t Cache::evict(const std::string& version) {
   return evict_if([&](const Resident& resident) {
-    return (version.empty() || resident.shelf->version == version) && resident.is_unused();
+    return (version.empty() || resident.results->version == version) && resident.is_unused();
   });
 }
 
 void Cache::retire(const std::string& version) {
   const std::lock_guard lock(mutex_);
-  const auto shelf = shelves_.find(version);
-  if (shelf != shelves_.end()) shelf->second.lock()->is_retired = true;
+  const auto results = results_.find(version);
+  if (results != results_.end()) results->second.lock()->is_retired = true;
 }
 
 void Cache::trim(std::uint64_t keep) {
@@ -285,7 +285,7 @@ void Cache::trim(std::uint64_t keep) {
   }
   excess = std::max(excess, -options_.spare_memory());
   evict_if([&](const Resident& resident) {
-    if ((excess <= 0 && !resident.shelf->is_retired) || !resident.is_unused()) return false;
+    if ((excess <= 0 && !resident.results->is_retired) || !resident.is_unused()) return false;
     excess -= static_cast<std::int64_t>(resident.segment->size());
     return true;
   });
@@ -297,7 +297,7 @@ CacheUsage Cache::measure() const {
   usage.segments = residents_.size();
   for (const Resident& resident : residents_) {
     const Segment& segment = *resident.segment;
-    usage.bytes_by_version[resident.shelf->version] += segment.size();
+    usage.bytes_by_version[resident.results->version] += segment.size();
     if (segment.state() != Segment::State::ready) continue;
     usage.huge_bytes += segment.huge_bytes();
     const std::vector<HolderId> holding = holders(segment.file());

@@ -64,7 +64,8 @@ class Cache {
   /// A placement for each of `plans`, none of which is empty, in segments that are ready. Fails at
   /// once, with nothing evicted, if they cannot all fit.
   std::vector<Placement> acquire(const std::shared_ptr<const Snapshot>& snapshot,
-                                 std::span<const Plan* const> plans, const Watch& watch);
+                                 std::span<const Plan* const> plans, Use use,
+                                 const Monitor& monitor);
 
   /// The result, if it is ready.
   std::optional<Placement> peek(const Snapshot& snapshot, const Plan& plan);
@@ -82,13 +83,13 @@ class Cache {
   CacheUsage usage() const;
 
  private:
-  struct Shelf;
+  struct Results;
   struct Resident;
   using Residents = std::list<Resident>;
 
-  std::optional<Placement> find(Shelf& shelf, const Plan& plan, bool is_single);
+  std::optional<Placement> find(Results& results, const Plan& plan, Use use);
   std::vector<std::shared_ptr<Segment>> place(const std::shared_ptr<const Snapshot>& snapshot,
-                                              std::span<const Plan* const> plans,
+                                              std::span<const Plan* const> plans, Use use,
                                               std::vector<Placement>& placements);
   bool make_room(std::uint64_t bytes, std::size_t segments, std::int64_t spare, Residents& evicted);
   [[noreturn]] void refuse(std::uint64_t bytes, std::size_t segments, std::int64_t spare) const;
@@ -102,9 +103,9 @@ class Cache {
   const std::uint64_t segment_bytes_;
 
   mutable std::mutex mutex_;
-  std::map<std::string, std::weak_ptr<Shelf>> shelves_;  ///< By version.
-  Residents residents_;                                  ///< Least recently used first.
-  CacheUsage totals_;                                    ///< Only `bytes` and the counts.
+  std::map<std::string, std::weak_ptr<Results>> results_;  ///< By version.
+  Residents residents_;                                    ///< Least recently used first.
+  CacheUsage totals_;                                      ///< Only `bytes` and the counts.
 };
 
 }  // namespace tensord

@@ -10,20 +10,20 @@ Packing pack(const std::shared_ptr<const Snapshot>& snapshot, std::vector<Plan> 
   const auto place = [&](const Plan& plan) { return snapshot->index().place(plan.number); };
   if (!std::ranges::is_sorted(plans, {}, place)) std::ranges::stable_sort(plans, {}, place);
   Packing packing;
-  auto& orders = packing.orders;
+  auto& manifests = packing.manifests;
   boost::unordered_flat_set<ResultKey> seen(plans.size());
   for (Plan& plan : plans) {
     if (!seen.insert(ResultKey::of(plan)).second) continue;
-    if (orders.empty() || orders.back()->end + plan.bytes() > segment_bytes) {
-      orders.push_back(std::make_unique<Order>(Order{snapshot}));
+    if (manifests.empty() || manifests.back()->end + plan.bytes() > segment_bytes) {
+      manifests.push_back(std::make_unique<Manifest>(Manifest{snapshot}));
     }
-    Order& order = *orders.back();
-    order.offsets.push_back(round_up(order.end, kTensorAlignment));
-    order.end = order.offsets.back() + plan.bytes();
-    order.plans.push_back(std::move(plan));
+    Manifest& manifest = *manifests.back();
+    manifest.offsets.push_back(round_up(manifest.end, kTensorAlignment));
+    manifest.end = manifest.offsets.back() + plan.bytes();
+    manifest.plans.push_back(std::move(plan));
   }
-  for (const auto& order : orders) {
-    packing.bytes = std::min<std::uint64_t>(packing.bytes + order->segment_size(), INT64_MAX);
+  for (const auto& manifest : manifests) {
+    packing.bytes = std::min<std::uint64_t>(packing.bytes + manifest->segment_size(), INT64_MAX);
   }
   return packing;
 }
@@ -37,11 +37,11 @@ std::vector<Plan> with_neighbours(const Snapshot& snapshot, const Plan& plan, st
   for (const int direction : {1, -1}) {
     for (std::uint32_t place = index.place(plan.number) + direction; place < index.size();
          place += direction) {
-      Plan next = neighbour_plan(index, index.in_file_order()[place], dtype);
+      Plan next = whole_plan(index, index.in_file_order()[place], dtype);
       const std::uint64_t bytes = round_up(next.bytes(), kTensorAlignment);
       // What needs unpacking can fail, and must not take a sound tensor with it.
       const bool is_risky = next.entry->unpacker && next.entry->unpacker != plan.entry->unpacker;
-      if (bytes > std::min(room, snapshot.grain().neighbour) || is_risky ||
+      if (bytes > std::min(room, snapshot.largest_neighbour()) || is_risky ||
           next.entry->file != plan.entry->file || is_cached(next)) {
         break;
       }

@@ -31,7 +31,7 @@ struct ResultKey {
 
 struct Packing {
   /// One for each segment.
-  std::vector<std::unique_ptr<Order>> orders;
+  std::vector<std::unique_ptr<Manifest>> manifests;
   /// What the segments take from the budget.
   std::uint64_t bytes = 0;
 };

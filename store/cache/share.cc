@@ -2,11 +2,11 @@
 
 namespace tensord {
 
-std::vector<Shared> share(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache,
-                          const std::vector<Plan>& plans, const Watch& watch) {
+std::vector<Place> share(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache,
+                         const std::vector<Plan>& plans, Use use, const Monitor& monitor) {
   const std::vector<Part> parts = whole_parts(plans);
-  snapshot->check(parts, Ask::cache);
-  std::vector<Shared> shared(plans.size());
+  snapshot->check_unchanged(parts);
+  std::vector<Place> places(plans.size());
   std::vector<const Plan*> built;
   built.reserve(plans.size());
   std::vector<Part> direct;
@@ -17,26 +17,24 @@ std::vector<Shared> share(const std::shared_ptr<const Snapshot>& snapshot, Cache
     const DTypeInfo& type = info(plan.dtype);
     if (offset && snapshot->is_direct(plan.entry->file) &&
         (type.block_length > 1 || *offset % type.block_bytes == 0)) {
-      shared[i].file = snapshot->files()[plan.entry->file].get();
-      shared[i].placement.offset = *offset;
+      places[i].file = snapshot->files()[plan.entry->file].get();
+      places[i].placement.offset = *offset;
       direct.push_back(parts[i]);
     } else {
       built.push_back(&plan);
     }
   }
-  if (plans.size() == 1 && !plans[0].cut) snapshot->read_around(direct, watch.poll);
-  snapshot->read_in(direct, watch.poll);
-  snapshot->check(direct, Ask::cache);
-  std::vector<Placement> placements = cache.acquire(snapshot, built, watch);
+  if (!direct.empty()) snapshot->page_in(direct, run_position(use, plans[0]), monitor.poll);
+  std::vector<Placement> placements = cache.acquire(snapshot, built, use, monitor);
   for (std::size_t i = 0; i < built.size(); ++i) {
-    shared[built[i] - plans.data()].placement = std::move(placements[i]);
+    places[built[i] - plans.data()].placement = std::move(placements[i]);
   }
-  return shared;
+  return places;
 }
 
 std::uint64_t warm(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache,
-                   const std::vector<Plan>& plans, const Watch& watch) {
-  share(snapshot, cache, plans, watch);
+                   const std::vector<Plan>& plans, const Monitor& monitor) {
+  share(snapshot, cache, plans, Use::batch, monitor);
   std::uint64_t bytes = 0;
   for (const Plan& plan : plans) bytes += plan.bytes();
   return bytes;

@@ -8,17 +8,17 @@
 namespace tensord {
 
 /// Where a worker finds a result: in a segment, in a direct file or, if it is empty, nowhere.
-struct Shared {
+struct Place {
   Placement placement{};
   const MappedFile* file = nullptr;
 };
 
 /// A place for each of `plans`. It builds what the cache lacks, and reads in what is direct.
-std::vector<Shared> share(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache,
-                          const std::vector<Plan>& plans, const Watch& watch);
+std::vector<Place> share(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache,
+                         const std::vector<Plan>& plans, Use use, const Monitor& monitor);
 
 /// Does what share does, for workers that come later. Returns the size of the results.
 std::uint64_t warm(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache,
-                   const std::vector<Plan>& plans, const Watch& watch);
+                   const std::vector<Plan>& plans, const Monitor& monitor);
 
 }  // namespace tensord

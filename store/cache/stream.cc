@@ -1,68 +1,78 @@
 #include "store/cache/stream.h"
 
-#include "store/base/wait.h"
 #include "store/plan/pieces.h"
 
 namespace tensord {
 namespace {
 
-/// How much of the source may stay in this process's page tables.
-constexpr std::uint64_t kReleaseBytes = 16 << 20;
+/// Sends each piece as it is written, but for the last. That one tells the caller that all were
+/// right, so it waits until they are known to be.
+class StreamTarget final : public Target {
+ public:
+  StreamTarget(Parts parts, const Emit& emit) : parts_(parts), emit_(emit) {}
 
-/// All the bytes of `plan`, if the cache has them. A file's own mapping would not do, even under
-/// --direct: the file could be cut short while the chunk waits to be sent.
-Chunk ready_made(const Snapshot& snapshot, Cache& cache, const Plan& plan) {
-  auto placement = cache.peek(snapshot, plan);
-  if (!placement) return {};
-  Mapping mapping(placement->segment->file().get(), placement->offset, plan.bytes(),
+  Parts parts() const override { return parts_; }
+  bool claim() override { return true; }
+
+  void write(Parts piece, const Fill& fill) override {
+    const std::uint64_t size = end_offset(piece) - piece[0].offset;
+    const std::shared_ptr<std::byte> buffer = allocate_private(size);
+    fill(buffer.get());
+    last_ = {{buffer.get(), size}, buffer};
+    if (end_offset(piece) < end_offset(parts_)) emit_(std::move(last_));
+  }
+
+  void complete() override { emit_(std::move(last_)); }
+
+ private:
+  const Parts parts_;
+  const Emit& emit_;
+  Chunk last_;
+};
+
+void stream_cached(const Part& part, Placement placement, const Poll& poll, const Emit& emit) {
+  const Plan& plan = *part.plan;
+  Mapping mapping(placement.segment->file().get(), placement.offset, plan.bytes(),
                   Mapping::Access::read);
-  const Bytes bytes = mapping.bytes();
-  return {bytes, std::make_shared<std::pair<Placement, Mapping>>(std::move(*placement),
-                                                                 std::move(mapping))};
+  const Bytes whole = mapping.bytes();
+  const auto owner =
+      std::make_shared<std::pair<Placement, Mapping>>(std::move(placement), std::move(mapping));
+  for (Pieces pieces({&part, 1}, kChunkBytes); !pieces.is_done();) {
+    poll();
+    const Part piece = pieces.next().at(0);
+    emit({whole.subspan(byte_size(plan.dtype, piece.first), byte_size(plan.dtype, piece.count)),
+          owner});
+  }
 }
 
 }  // namespace
 
-void stream(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache, std::vector<Part> parts,
-            const Poll& poll, const std::function<void(Chunk)>& emit) {
+void stream(const Snapshot& snapshot, Cache& cache, std::vector<Part> parts, Use use,
+            const Poll& poll, const Emit& emit) {
+  std::erase_if(parts, [](const Part& part) { return part.count == 0; });
   std::uint64_t offset = 0;
   for (Part& part : parts) {
     part.offset = std::exchange(offset, offset + byte_size(part.plan->dtype, part.count));
   }
-  std::vector<Part> unreleased;
-  const AtExit release([&] { snapshot->release(unreleased); });
 
-  bool reads_around = parts.size() == 1 && !parts[0].plan->cut;
-  const Plan* examined = nullptr;
-  Chunk whole;
-  Pieces pieces(parts, kChunkBytes);
-  for (std::vector<Part> piece; !(piece = pieces.next()).empty();) {
-    poll();
-    const Plan& plan = *piece[0].plan;
-    const std::uint64_t size = end_offset(piece) - piece[0].offset;
-    const bool is_one_large = piece.size() == 1 && plan.bytes() >= kChunkBytes;
-    if (is_one_large && std::exchange(examined, &plan) != &plan) {
-      whole = ready_made(*snapshot, cache, plan);
-    }
-    Chunk chunk;
-    if (is_one_large && whole.owner) {
-      chunk = {whole.bytes.subspan(byte_size(plan.dtype, piece[0].first), size), whole.owner};
-    } else {
-      std::shared_ptr<std::byte> buffer = allocate_private(size);
-      if (std::exchange(reads_around, false)) snapshot->read_around(parts, poll);
-      snapshot->prefetch(piece, poll);
-      snapshot->read(piece, buffer.get(), poll);
-      chunk = {{buffer.get(), size}, std::move(buffer)};
-    }
-    // The last chunk tells the caller that all were right, so it waits for the server's word.
-    const bool is_last = end_offset(piece) == offset;
-    is_last ? snapshot->check(parts, Ask::server) : snapshot->check(piece, Ask::cache);
-    emit(std::move(chunk));
-    unreleased.insert(unreleased.end(), piece.begin(), piece.end());
-    if (end_offset(unreleased) - unreleased[0].offset >= kReleaseBytes) {
-      snapshot->release(std::exchange(unreleased, {}));
-    }
+  auto unsent = parts.begin();
+  const auto read_until = [&](auto end) {
+    if (unsent == end) return;
+    StreamTarget target({unsent, end}, emit);
+    const std::array<Target*, 1> targets{&target};
+    snapshot.read({targets, poll, run_position(use, *unsent->plan), kChunkBytes});
+  };
+  for (auto part = parts.begin(); part != parts.end(); ++part) {
+    // A small result is quicker to decode again than to map.
+    if (part->plan->bytes() < kChunkBytes) continue;
+    std::optional<Placement> placement = cache.peek(snapshot, *part->plan);
+    if (!placement) continue;
+    read_until(part);
+    snapshot.check_unchanged({part, 1});
+    stream_cached(*part, std::move(*placement), poll, emit);
+    unsent = part + 1;
   }
+  read_until(parts.end());
 }
 
 }  // namespace tensord

@@ -16,9 +16,11 @@ struct Chunk {
 /// The most bytes in a chunk, give or take a block.
 inline constexpr std::uint64_t kChunkBytes = 1 << 20;
 
+using Emit = std::function<void(Chunk)>;
+
 /// Emits the bytes of `parts`, one part after another, in chunks of whole blocks. It adds nothing
 /// to the cache, but points into it where the bytes are already there.
-void stream(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache, std::vector<Part> parts,
-            const Poll& poll, const std::function<void(Chunk)>& emit);
+void stream(const Snapshot& snapshot, Cache& cache, std::vector<Part> parts, Use use,
+            const Poll& poll, const Emit& emit);
 
 }  // namespace tensord

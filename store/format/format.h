@@ -29,6 +29,12 @@ class Siblings {
 
   virtual Input open(const std::string& name) = 0;
 
+  /// Opens each of `names` and calls read(file, its place in `names`), perhaps for several at once.
+  using ReadSibling = std::function<void(const Input&, std::size_t)>;
+  virtual void open_each(std::span<const std::string> names, const ReadSibling& read) {
+    for (std::size_t i = 0; i < names.size(); ++i) read(open(names[i]), i);
+  }
+
   /// The bytes of every file opened so far, by number.
   virtual std::vector<Bytes> opened() const = 0;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <bit>
 #include <charconv>
 #include <utility>
@@ -153,9 +154,7 @@ std::string part_suffix(std::uint64_t part, std::uint64_t parts) {
   return fmt::format("-{:05}-of-{:05}", part + 1, parts);
 }
 
-Contents read_sibling(const std::string& name, std::uint64_t part, std::uint64_t parts,
-                      Siblings& siblings) {
-  const Input input = siblings.open(name);
+Contents read_sibling(const Input& input, std::uint64_t part, std::uint64_t parts) {
   try {
     Contents contents = read_part(input);
     if (number(contents, "split.no", 0) != part || number(contents, "split.count", 1) != parts) {
@@ -163,7 +162,7 @@ Contents read_sibling(const std::string& name, std::uint64_t part, std::uint64_t
     }
     return contents;
   } catch (const Error& error) {
-    fail(error.code(), "{}: {}", printable(name), error.what());
+    fail(error.code(), "{}: {}", printable(input.name), error.what());
   }
 }
 
@@ -188,12 +187,21 @@ Contents read_gguf(const Input& input, Siblings& siblings) {
          parts, suffix);
   }
 
-  Contents all;
+  std::vector<std::string> others;
   for (std::uint64_t part = 0; part < parts; ++part) {
-    const std::string name =
-        std::string(input.name).replace(at, suffix.size(), part_suffix(part, parts));
-    all.append(part == own ? std::exchange(named, {}) : read_sibling(name, part, parts, siblings));
+    if (part == own) continue;
+    others.push_back(std::string(input.name).replace(at, suffix.size(), part_suffix(part, parts)));
   }
+  std::vector<Contents> each(parts);
+  each[own] = std::move(named);
+  std::atomic<std::size_t> tensors = 0;
+  siblings.open_each(others, [&](const Input& other, std::size_t i) {
+    const std::size_t part = i < own ? i : i + 1;
+    each[part] = read_sibling(other, part, parts);
+    check_limit(tensors += each[part].entries.size(), kMaxTensors, "tensors");
+  });
+  Contents all;
+  for (Contents& part : each) all.append(std::move(part));
   const std::uint64_t found = all.entries.size() + all.skipped.size();
   if (const auto promised = number(all, "split.tensors.count", found); promised != found) {
     fail(ErrorCode::bad_checkpoint,

@@ -3,6 +3,7 @@
 #include <simdjson.h>
 
 #include <algorithm>
+#include <atomic>
 #include <map>
 #include <set>
 #include <unordered_map>
@@ -88,16 +89,22 @@ Contents read_shard_index(const Input& input, Siblings& siblings) {
   };
   std::unordered_map<std::string, Holder> holders;
   Contents all;
-  for (const std::string& file : map.files) {
-    const Input opened = siblings.open(file);
-    Contents shard = read_shard(opened, siblings);
+  const std::vector<std::string> files(map.files.begin(), map.files.end());
+  std::vector<std::pair<std::uint32_t, Contents>> shards(files.size());
+  std::atomic<std::size_t> tensors = 0;
+  siblings.open_each(files, [&](const Input& shard, std::size_t i) {
+    shards[i] = {shard.number, read_shard(shard, siblings)};
+    check_limit(tensors += shards[i].second.entries.size(), kMaxTensors, "tensors");
+  });
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    const std::string& file = files[i];
+    auto& [number, shard] = shards[i];
     if (shard.format == "hdf5") {
       // An index of HDF5 files names groups or a framework's variables, never the datasets.
       std::erase_if(map.tensors, [&](const auto& listed) { return listed.second == file; });
     } else {
       for (const Entry& entry : shard.entries) holders[entry.name] = {entry.file, file};
-      for (const SkippedEntry& skipped : shard.skipped)
-        holders[skipped.name] = {opened.number, file};
+      for (const SkippedEntry& skipped : shard.skipped) holders[skipped.name] = {number, file};
     }
     all.append(std::move(shard));
   }

@@ -1,4 +1,5 @@
 tensord_folder(os
-  SOURCES fault_guard.cc fd.cc file_system.cc frame.cc holds.cc machine.cc mapping.cc
-  USES tensord_base Threads::Threads
+  SOURCES fault_guard.cc fd.cc file_system.cc frame.cc holds.cc machine.cc mapping.cc pool.cc
+          watcher.cc
+  USES tensord_base
   PRIVATE Boost::headers)

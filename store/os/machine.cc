@@ -7,6 +7,7 @@
 #include <charconv>
 #include <limits>
 #include <sstream>
+#include <thread>
 
 #include "store/base/fail.h"
 #include "store/base/text.h"
@@ -17,9 +18,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// The number that `text` starts with. A cgroup's "max" is the largest there is.
+constexpr std::uint64_t kNoLimit = std::numeric_limits<std::uint64_t>::max();
+
+/// The number that `text` starts with, or else kNoLimit.
 std::uint64_t number(std::string_view text) {
-  std::uint64_t value = std::numeric_limits<std::uint64_t>::max();
+  std::uint64_t value = kNoLimit;
   text = trim(text);
   std::from_chars(text.begin(), text.end(), value);
   return value;
@@ -42,37 +45,45 @@ std::int64_t MemoryState::spare() const {
   return static_cast<std::int64_t>(available) - static_cast<std::int64_t>(margin);
 }
 
-MemoryGauge::MemoryGauge(fs::path root) : root_(std::move(root)) {
+Cgroups::Cgroups(const fs::path& root, const std::string& controller) {
   std::error_code ignored;
-  if (!fs::exists(root_ / "proc/self/cgroup", ignored)) return;
-  std::istringstream lines(read_file(root_ / "proc/self/cgroup"));
+  if (!fs::exists(root / "proc/self/cgroup", ignored)) return;
+  std::istringstream lines(read_file(root / "proc/self/cgroup"));
   fs::path group;
-  for (std::string line; unified_ && std::getline(lines, line);) {
-    unified_ = line.find(":memory:") == std::string::npos;
-    if (!unified_ || line.starts_with("0::")) group = line.substr(line.find(":/") + 2);
+  // A line is "NUMBER:CONTROLLER,CONTROLLER:/GROUP", and "0::/GROUP" for version 2.
+  for (std::string line; is_unified && std::getline(lines, line);) {
+    const std::size_t path = line.find(":/");
+    std::string controllers = line.substr(0, path + 1);
+    std::ranges::replace(controllers, ':', ',');
+    is_unified = controllers.find(',' + controller + ',') == std::string::npos;
+    if (!is_unified || line.starts_with("0::")) group = line.substr(path + 2);
   }
   // A container may see only its own cgroup, at the top of the mount.
-  const fs::path top = root_ / (unified_ ? "sys/fs/cgroup" : "sys/fs/cgroup/memory");
+  const fs::path top = root / "sys/fs/cgroup" / (is_unified ? "" : controller);
   for (;; group = group.parent_path()) {
-    if (fs::exists(top / group / (unified_ ? "memory.max" : "memory.limit_in_bytes"), ignored)) {
-      groups_.push_back(top / group);
-    }
+    folders.push_back(top / group);
     if (group.empty()) break;
   }
 }
+
+std::string Cgroups::read(const fs::path& folder, const char* v2, const char* v1) const {
+  std::error_code ignored;
+  const fs::path file = folder / (is_unified ? v2 : v1);
+  return fs::exists(file, ignored) ? read_file(file) : "";
+}
+
+MemoryGauge::MemoryGauge(fs::path root) : root_(std::move(root)), groups_(root_, "memory") {}
 
 MemoryState MemoryGauge::read() const {
   const std::string machine = read_file(root_ / "proc/meminfo");
   const std::uint64_t ram = field(machine, "MemTotal:") << 10;
   MemoryState state{ram, field(machine, "MemAvailable:") << 10, field(machine, "Shmem:") << 10};
-  for (const fs::path& group : groups_) {
-    const auto file = [&](const char* v2, const char* v1) {
-      return read_file(group / (unified_ ? v2 : v1));
-    };
+  for (const fs::path& group : groups_.folders) {
+    const auto file = [&](const char* v2, const char* v1) { return groups_.read(group, v2, v1); };
     const std::uint64_t limit = number(file("memory.max", "memory.limit_in_bytes"));
     if (limit >= ram) continue;
     const std::string stat = file("memory.stat", "memory.stat");
-    const std::string prefix = unified_ ? "" : "total_";
+    const std::string prefix = groups_.is_unified ? "" : "total_";
     const std::uint64_t used =
         less(number(file("memory.current", "memory.usage_in_bytes")),
              field(stat, prefix + "active_file") + field(stat, prefix + "inactive_file"));
@@ -85,9 +96,22 @@ MemoryState MemoryGauge::read() const {
   return state;
 }
 
-unsigned usable_cores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
+unsigned usable_cores(const fs::path& root) {
+  cpu_set_t allowed;
+  std::uint64_t cores = sched_getaffinity(0, sizeof(allowed), &allowed) == 0
+                            ? CPU_COUNT(&allowed)
+                            : std::max(std::thread::hardware_concurrency(), 1U);
+  const Cgroups groups(root, "cpu");
+  for (const fs::path& group : groups.folders) {
+    // Version 2 has "QUOTA PERIOD" in one file. No quota is "max" there, and -1 in version 1.
+    const std::uint64_t quota = number(groups.read(group, "cpu.max", "cpu.cfs_quota_us"));
+    const std::string text = groups.read(group, "cpu.max", "cpu.cfs_period_us");
+    const std::uint64_t period =
+        std::max<std::uint64_t>(number(text.substr(text.find(' ') + 1)), 1);
+    if (quota != kNoLimit)
+      cores = std::clamp<std::uint64_t>((quota + period - 1) / period, 1, cores);
+  }
+  return cores;
 }
 
 std::uint64_t descriptor_limit() {

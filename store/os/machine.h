@@ -22,6 +22,17 @@ struct MemoryState {
   std::int64_t spare() const;
 };
 
+/// This process's cgroup for one controller, and its ancestors. `root` holds proc and sys.
+struct Cgroups {
+  Cgroups(const std::filesystem::path& root, const std::string& controller);
+
+  /// One of a group's files, by its names in the two versions. Empty if the group lacks it.
+  std::string read(const std::filesystem::path& folder, const char* v2, const char* v1) const;
+
+  std::vector<std::filesystem::path> folders;
+  bool is_unified = true;
+};
+
 class MemoryGauge {
  public:
   /// `root` holds proc and sys.
@@ -31,13 +42,11 @@ class MemoryGauge {
 
  private:
   std::filesystem::path root_;
-  /// This process's cgroup and its ancestors, where they have a memory controller.
-  std::vector<std::filesystem::path> groups_;
-  bool unified_ = true;
+  Cgroups groups_;
 };
 
-/// The processors that this process may run on.
-unsigned usable_cores();
+/// The processors that this process may run on or, if that is less, its cgroup's quota, rounded up.
+unsigned usable_cores(const std::filesystem::path& root = "/");
 
 /// The soft limit on open descriptors.
 std::uint64_t descriptor_limit();

@@ -33,15 +33,22 @@ bip::mode_t mode_of(Mapping::Access access) {
 }
 
 /// Anonymous pages for `size` bytes, starting `phase` bytes past a huge page's boundary.
-std::byte* map_aligned(std::uint64_t size, std::uint64_t phase, int protection) {
+std::byte* map_aligned(std::uint64_t size, std::uint64_t phase, int protection, int flags = 0) {
   size = round_up(size, page_size());
-  void* area = mmap(nullptr, size + kHugePage, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* area =
+      mmap(nullptr, size + kHugePage, protection, MAP_PRIVATE | MAP_ANONYMOUS | flags, -1, 0);
   if (area == MAP_FAILED) fail_system("cannot map " + human_bytes(size));
   const std::uint64_t lead = (phase - reinterpret_cast<std::uintptr_t>(area)) % kHugePage;
   std::byte* start = static_cast<std::byte*>(area) + lead;
   if (lead > 0) munmap(area, lead);
   munmap(start + size, kHugePage - lead);
   return start;
+}
+
+std::shared_ptr<std::byte> map_private(std::uint64_t size, int flags) {
+  std::byte* data = map_aligned(size, 0, PROT_READ | PROT_WRITE, flags);
+  madvise(data, size, MADV_HUGEPAGE);
+  return {data, [size](std::byte* start) { munmap(start, size); }};
 }
 
 }  // namespace
@@ -106,9 +113,14 @@ std::shared_ptr<std::byte> allocate_private(std::uint64_t size) {
     return {static_cast<std::byte*>(operator new(size, kAlignment)),
             [](std::byte* data) { operator delete(data, kAlignment); }};
   }
-  std::byte* data = map_aligned(size, 0, PROT_READ | PROT_WRITE);
-  madvise(data, size, MADV_HUGEPAGE);
-  return {data, [size](std::byte* start) { munmap(start, size); }};
+  return map_private(size, 0);
+}
+
+std::shared_ptr<std::byte> reserve_private(std::uint64_t size) {
+  std::shared_ptr<std::byte> data = map_private(size, MAP_NORESERVE);
+  // A fork would else make a direct read that is under way land in the child's copy of a page.
+  if (madvise(data.get(), size, MADV_DONTFORK) != 0) fail_system("cannot map " + human_bytes(size));
+  return data;
 }
 
 }  // namespace tensord

@@ -46,6 +46,10 @@ class Mapping {
   std::span<std::byte> bytes_;
 };
 
+/// Addresses for `size` bytes of private zeros, from a huge page's boundary. They take memory, in
+/// huge pages, only as they are written, and a forked child does not inherit them.
+std::shared_ptr<std::byte> reserve_private(std::uint64_t size);
+
 /// Private memory that starts at a multiple of kTensorAlignment, in huge pages if it is large.
 /// Its contents are unspecified.
 std::shared_ptr<std::byte> allocate_private(std::uint64_t size);

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "store/base/extent.h"
 #include "store/format/index.h"
 #include "store/plan/plan.h"
 
@@ -12,12 +13,6 @@ namespace tensord {
 /// Writes the elements of `part` to `out`, little-endian and row-major, in the plan's dtype.
 /// `file` is the file that holds the plan's entry.
 void fill(const Part& part, Bytes file, std::byte* out);
-
-/// A range of bytes in a file.
-struct Extent {
-  std::uint64_t begin = 0;
-  std::uint64_t end = 0;
-};
 
 /// From the first byte to the last that fill() reads. Empty if an unpacker supplies them.
 Extent source_extent(const Part& part);

@@ -12,7 +12,7 @@ std::vector<Part> Pieces::next() {
     if (part.count == 0) continue;
     const DTypeInfo& type = info(part.plan->dtype);
     const std::uint64_t offset = part.offset + byte_size(part.plan->dtype, taken_);
-    if (piece.empty()) line = round_up(offset + type.block_bytes, grain_);
+    if (piece.empty()) line = round_up(offset + type.block_bytes, bytes_);
     const std::int64_t fits =
         (line - std::min(line, offset)) / type.block_bytes * type.block_length;
     const std::int64_t count = std::min(fits, part.count - taken_);

@@ -7,18 +7,20 @@
 
 namespace tensord {
 
-/// Cuts parts, whose offsets ascend, where their destination crosses a multiple of `grain` bytes.
+/// Cuts parts, whose offsets ascend, where their destination crosses a multiple of `bytes`.
 /// A block that straddles such a line goes with the piece after it.
 class Pieces {
  public:
-  Pieces(Parts parts, std::uint64_t grain) : parts_(parts), grain_(grain) {}
+  Pieces(Parts parts, std::uint64_t bytes) : parts_(parts), bytes_(bytes) {}
 
   /// The parts of the next piece, or none at the end.
   std::vector<Part> next();
 
+  bool is_done() const { return parts_.empty(); }
+
  private:
   Parts parts_;
-  std::uint64_t grain_;
+  std::uint64_t bytes_;
   std::int64_t taken_ = 0;  ///< Of parts_[0].
 };
 

@@ -105,7 +105,7 @@ std::vector<Part> whole_parts(const std::vector<Plan>& plans) {
   return parts;
 }
 
-Plan neighbour_plan(const Index& index, std::uint32_t number, std::optional<DType> dtype) {
+Plan whole_plan(const Index& index, std::uint32_t number, std::optional<DType> dtype) {
   const bool cast = dtype && is_weight(index[number].dtype) && can_cast(index[number], *dtype);
   return plan_entry(index, number, cast ? dtype : std::nullopt, {}, std::nullopt);
 }

@@ -50,6 +50,21 @@ struct Part {
 
 using Parts = std::span<const Part>;
 
+/// How the caller of a request will go on, which decides what is read and built ahead.
+enum class Use {
+  /// All that it wants is in this request.
+  batch,
+  /// This is one whole tensor, and others are likely to be asked for one by one.
+  run,
+  /// It wants this alone.
+  lookup,
+};
+
+/// The number of the tensor that a run has got to, if the request is one of a run.
+inline std::optional<std::uint32_t> run_position(Use use, const Plan& plan) {
+  return use == Use::run ? std::optional(plan.number) : std::nullopt;
+}
+
 Plan make_plan(const Index& index, const Request& request);
 
 bool passes(const Filter& filter, const std::string& name);
@@ -61,7 +76,7 @@ std::vector<Plan> make_plans(const Index& index, const Filter& filter);
 std::vector<Part> whole_parts(const std::vector<Plan>& plans);
 
 /// The whole of entry `number`, cast to `dtype` if it is floating or quantised, and if it can be.
-Plan neighbour_plan(const Index& index, std::uint32_t number, std::optional<DType> dtype);
+Plan whole_plan(const Index& index, std::uint32_t number, std::optional<DType> dtype);
 
 /// `plan` in the stored dtype, if that takes fewer bytes and convert() can finish the job.
 Plan narrowed(Plan plan);

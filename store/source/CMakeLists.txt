@@ -1,5 +1,6 @@
 tensord_folder(source
-  SOURCES catalog.cc file_snapshot.cc file_source.cc mapped_file.cc pager.cc roots.cc
+  SOURCES catalog.cc depth.cc file_snapshot.cc file_source.cc forecast.cc mapped_file.cc
+          members.cc page_cache.cc reading.cc roots.cc staging.cc supply.cc uncached.cc
   USES tensord_plan)
 # Whatever reads files needs this helper at run time.
 add_dependencies(tensord_source tensord-hdf5)

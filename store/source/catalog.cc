@@ -71,7 +71,7 @@ Opened Catalog::open(const std::string& given, const std::string& version, const
     throw;
   }
   const std::string& found = opened.snapshot->version();
-  remember(opened, version.empty());
+  remember(opened);
   if (version.empty() || version == found) return opened;
   if (auto snapshot = find(opened.name, version)) return {opened.name, std::move(snapshot)};
   if (version == layout_part(found)) {
@@ -82,7 +82,7 @@ Opened Catalog::open(const std::string& given, const std::string& version, const
   refuse_gone(given, version, "It is now " + found + ".");
 }
 
-void Catalog::remember(const Opened& opened, bool is_current) {
+void Catalog::remember(const Opened& opened) {
   const std::string& version = opened.snapshot->version();
   std::vector<Record> closed;  // Their files close after the lock is released.
   const std::lock_guard lock(mutex_);
@@ -92,7 +92,7 @@ void Catalog::remember(const Opened& opened, bool is_current) {
   closed.emplace_back().snapshot = std::exchange(record.snapshot, opened.snapshot);
   record.last_use = ++clock_;
   const auto [current, is_first] = current_versions_.try_emplace(opened.name, version);
-  if (is_current && current->second != version) {
+  if (opened.is_current && current->second != version) {
     Record& earlier = records_.at(current->second);
     earlier.names[opened.name] = false;
     record.loaded |= earlier.loaded;

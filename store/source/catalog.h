@@ -71,7 +71,7 @@ class Catalog {
   std::string resolve(const std::string& name) const;
   std::shared_ptr<const Snapshot> find(const std::string& name, const std::string& version);
   Opened ask_sources(const std::string& name, const std::string& version, const Lookup& lookup);
-  void remember(const Opened& opened, bool is_current);
+  void remember(const Opened& opened);
   Record take(Records::iterator record);
   void close_idle(std::vector<Record>& closed);
 

@@ -1,50 +1,27 @@
 #include "store/source/file_snapshot.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
+#include <numeric>
 
 #include "store/base/digest.h"
 #include "store/base/fail.h"
-#include "store/base/text.h"
-#include "store/format/format.h"
-#include "store/plan/fill.h"
+#include "store/os/machine.h"
+#include "store/source/reading.h"
 
 namespace tensord {
 namespace {
 
-constexpr std::size_t kMaxFiles = 4096;
+/// A read of less than this is not worth staging in whole huge pages.
+constexpr std::uint64_t kSmallRead = 1 << 20;
 
-/// Numbers the files as a reader opens them.
-class Collector final : public Siblings {
- public:
-  explicit Collector(std::function<const Member&(const std::string&)> add) : add_(std::move(add)) {}
-
-  Input open(const std::string& name) override {
-    if (opened_.size() == kMaxFiles) {
-      fail(ErrorCode::limit, "it has more than {} files, the limit", kMaxFiles);
-    }
-    const MappedFile& file = *add_(name).file;
-    opened_.push_back(file.bytes());
-    return {name, file.bytes(), static_cast<std::uint32_t>(opened_.size() - 1),
-            file.descriptor().get()};
-  }
-
-  std::vector<Bytes> opened() const override { return opened_; }
-
- private:
-  std::function<const Member&(const std::string&)> add_;
-  std::vector<Bytes> opened_;
-};
-
-std::string version_of(const Index& index, const std::vector<Member>& members) {
+std::string version_of(const Index& index, Files files) {
   Digest layout;
   Digest copy;
-  for (const Member& member : members) {
-    const FileStamp& stamp = member.file->stamp();
+  for (const auto& file : files) {
+    const FileStamp& stamp = file->stamp();
     layout.add({stamp.size, static_cast<std::uint64_t>(stamp.modified_ns)});
     copy.add({stamp.inode, static_cast<std::uint64_t>(stamp.changed_ns)});
-    copy.add(member.file->file_system());
+    copy.add(file->file_system());
   }
   for (const Entry& entry : index.contents().entries) {
     layout.add({entry.name.size(), entry.shape.size(), static_cast<std::uint64_t>(entry.dtype),
@@ -55,141 +32,154 @@ std::string version_of(const Index& index, const std::vector<Member>& members) {
   return fmt::format("{:.16}-{:.16}", layout.text(), copy.text());
 }
 
-/// Calls visit(file, extent) for the extents of `parts`, joining those that are close together.
-template <typename ExtentOf, typename Visit>
-void for_each_extent(Parts parts, const ExtentOf& extent_of, const Visit& visit) {
-  constexpr std::uint64_t kClose = 256 << 10;
-  std::uint32_t file = 0;
-  Extent joined;
-  for (const Part& part : parts) {
-    const Extent next = extent_of(part);
-    if (next.begin == next.end) continue;
-    const bool is_open = joined.begin != joined.end;
-    if (is_open && part.plan->entry->file == file && next.begin <= joined.end + kClose &&
-        next.end >= joined.begin) {
-      joined = {std::min(joined.begin, next.begin), std::max(joined.end, next.end)};
-      continue;
-    }
-    if (is_open) visit(file, joined);
-    file = part.plan->entry->file;
-    joined = next;
-  }
-  if (joined.begin != joined.end) visit(file, joined);
-}
+FileRange range_of(const Part& part) { return {part.plan->entry->file, source_extent(part)}; }
 
-/// What is worth reading in one sweep for `part`.
-Extent sweep_extent(const Part& part) {
-  const Plan& plan = *part.plan;
-  // Every part of a transposed tensor spans nearly all of it, so the first reads for the rest.
-  const bool is_strided = !plan.entry->strides.empty();
-  if (is_strided && part.first > 0) return {};
-  const Part wanted = is_strided ? Part{&plan, 0, plan.elements} : part;
-  const Extent extent = source_extent(wanted);
-  constexpr std::uint64_t kSparse = 64;
-  const bool is_sparse =
-      (extent.end - extent.begin) / kSparse > byte_size(plan.entry->dtype, wanted.count);
-  return is_sparse ? Extent{} : extent;
+bool has_shard(const Target* target) {
+  return std::ranges::any_of(target->parts(), [](const Part& part) { return !!part.plan->cut; });
 }
 
 }  // namespace
 
-FileSnapshot::FileSnapshot(const Member& main, const OpenMember& open_sibling)
-    : index_(read_members(main, open_sibling)), version_(version_of(index_, members_)) {
-  for (const auto& file : files_) pagers_.emplace_back(*file);
+ReadResources ReadResources::for_this_process() {
+  constexpr std::uint64_t kMaxStagingBytes = 512 << 20;
+  // A sixteenth of the memory is within the margin that the cache leaves.
+  return {Pool(usable_cores() - 1),
+          std::make_shared<Staging>(std::min(MemoryGauge().read().total / 16, kMaxStagingBytes))};
 }
 
-Index FileSnapshot::read_members(const Member& main, const OpenMember& open_sibling) {
-  Collector collector([&](const std::string& name) -> const Member& {
-    members_.push_back(members_.empty() ? main : open_sibling(name));
-    files_.push_back(members_.back().file);
-    return members_.back();
-  });
-  std::optional<Index> index;
-  read_files([&] { index.emplace(read_index(collector.open(main.name), collector)); });
-  return std::move(*index);
-}
-
-/// Runs `read` over any of the files. If one changed meanwhile, that is the error to report.
-void FileSnapshot::read_files(const std::function<void()>& read) const {
-  const auto finish = [&] {
-    for (const auto& file : files_) file->mapping().advise(0, file->bytes().size(), MADV_DONTNEED);
-    for (const auto& file : files_) file->check(Ask::server);
-  };
-  try {
-    read();
-  } catch (const Error&) {
-    finish();
-    throw;
-  }
-  finish();
-}
-
-bool FileSnapshot::is_made_of(const Member& main, const OpenMember& open_sibling) const {
-  const auto same = [](const Member& a, const Member& b) {
-    return a.file == b.file && a.direct == b.direct;
-  };
-  return same(main, members_[0]) &&
-         std::all_of(members_.begin() + 1, members_.end(),
-                     [&](const Member& member) { return same(member, open_sibling(member.name)); });
+FileSnapshot::FileSnapshot(const Member& main, const OpenMember& open_sibling,
+                           ReadResources resources, const Poll& poll)
+    : resources_(std::move(resources)),
+      index_(members_.read_index(main, open_sibling, poll)),
+      version_(version_of(index_, files())) {
+  // From here on, a fault reads and maps a huge page's worth where the file system can.
+  for (const auto& file : files()) file->prefer_huge_pages();
 }
 
 Snapshot::State FileSnapshot::state() const {
   using enum MappedFile::Health;
   auto worst = intact;
-  for (const auto& file : files_) worst = std::max(worst, file->health(Ask::cache));
+  for (const auto& file : files()) worst = std::max(worst, file->known_health());
   return worst == intact ? State::current : worst == deleted ? State::outdated : State::broken;
 }
 
-void FileSnapshot::prefetch(Parts parts, const Poll& poll) const {
-  for_each_extent(parts, sweep_extent,
-                  [&](std::uint32_t file, Extent extent) { pagers_[file].map(extent, poll); });
-}
-
-// Left to themselves, workers fault the pages in as their code touches them, and the disk seeks.
-void FileSnapshot::read_in(Parts parts, const Poll& poll) const {
-  std::optional<std::int64_t> room;
-  for_each_extent(parts, source_extent, [&](std::uint32_t file, Extent extent) {
-    pagers_[file].read_in(extent, room, poll);
-  });
-}
-
-void FileSnapshot::read_around(Parts parts, const Poll& poll) const {
-  for_each_extent(parts, sweep_extent, [&](std::uint32_t file, Extent extent) {
-    pagers_[file].read_around(extent, poll);
-  });
-}
-
-void FileSnapshot::read(Parts parts, std::byte* out, const Poll& /*poll*/) const {
-  try {
+void FileSnapshot::check(std::span<const Parts> all_parts, Ask ask) const {
+  std::vector<bool> is_checked(files().size());
+  for (const Parts parts : all_parts) {
     for (const Part& part : parts) {
-      fill(part, files_[part.plan->entry->file]->bytes(), out + (part.offset - parts[0].offset));
+      const std::uint32_t file = part.plan->entry->file;
+      if (!is_checked[file]) files()[file]->check(ask);
+      is_checked[file] = true;
     }
-  } catch (const Error&) {
-    check(parts, Ask::server);  // An unpacker that fails on a changed file has found no damage.
+  }
+}
+
+void FileSnapshot::check_read(std::span<Target* const> targets) const {
+  std::vector<Parts> all_parts(targets.size());
+  std::ranges::transform(targets, all_parts.begin(), &Target::parts);
+  check(all_parts, Ask::server);
+}
+
+/// If the request is small and stands alone, has the kernel read exactly what it needs.
+bool FileSnapshot::start_if_small(const ReadRequest& request) const {
+  if (request.run_at) return false;
+  std::vector<FileRange> ranges;
+  std::uint64_t bytes = 0;
+  for (const Target* target : request.targets) {
+    for (const Part& part : target->parts()) {
+      bytes += ranges.emplace_back(range_of(part)).extent.size() + page_size();
+      if (bytes > kSmallRead) return false;
+    }
+  }
+  for (const auto& [file, extent] : ranges) files()[file]->start_reading(extent);
+  return true;
+}
+
+/// Where compressed data lies is its decoder's secret. So a file is read ahead whole, if most of it
+/// is wanted.
+std::vector<std::uint32_t> FileSnapshot::mostly_compressed_files(const ReadRequest& request) const {
+  std::map<std::uint32_t, std::uint64_t> wanted;
+  for (const Target* target : request.targets) {
+    for (const Part& part : target->parts()) {
+      const Entry& entry = *part.plan->entry;
+      if (entry.unpacker) wanted[entry.file] += byte_size(entry.dtype, part.count);
+    }
+  }
+  std::vector<std::uint32_t> numbers;
+  for (const auto& [file, bytes] : wanted) {
+    if (bytes >= files()[file]->bytes().size() / 2) numbers.push_back(file);
+  }
+  return numbers;
+}
+
+/// The targets, from the first whose bytes another read has staged. A rank that starts late so goes
+/// along with the others, and reads for itself only what it missed.
+std::vector<Target*> FileSnapshot::joining_other_reads(const ReadRequest& request) const {
+  std::vector<Target*> targets(request.targets.begin(), request.targets.end());
+  if (request.ordered_piece_bytes || targets.size() == 1) return targets;
+  const auto is_staged = [&](const Target* target) {
+    const auto [file, extent] = range_of(target->parts()[0]);
+    return resources_.staging->has(*files()[file], extent.begin);
+  };
+  std::ranges::rotate(targets, std::ranges::find_if(targets, is_staged));
+  return targets;
+}
+
+void FileSnapshot::read(const ReadRequest& request) const {
+  if (request.targets.empty()) return;
+  Staging& staging = *resources_.staging;
+  Supply supply(files(), staging, start_if_small(request));
+  const BorrowedPages compressed(files(), mostly_compressed_files(request));
+  const std::vector<Target*> targets = joining_other_reads(request);
+  ReadRequest joined = request;
+  joined.targets = targets;
+
+  const auto ahead = [&]() -> std::vector<FileRange> {
+    if (!request.run_at || !supply.has_staged()) return {};
+    const std::uint64_t lead = staging.lead(*files()[index_[*request.run_at].file]);
+    return forecast_.advance(*request.run_at, targets[0]->parts(), lead);
+  };
+  ++reads_;
+  const AtExit leave([&] {
+    // After a shard the other ranks are expected, and after one of a run the next.
+    if (--reads_ == 0 && supply.has_staged() && !request.run_at &&
+        std::ranges::none_of(targets, has_shard)) {
+      staging.forget(files());
+    }
+  });
+  try {
+    run_reading(joined, supply, resources_.pool, {[&](auto done) { check_read(done); }, ahead});
+  } catch (const Error& error) {
+    // A decoder that fails on a changed file has found no damage.
+    if (error.code() == ErrorCode::bad_checkpoint) check_read(targets);
     throw;
   }
 }
 
-void FileSnapshot::release(Parts parts) const {
-  const auto extent_of = [&](const Part& part) {
-    const Entry& entry = *part.plan->entry;
-    return entry.unpacker ? Extent{0, files_[entry.file]->bytes().size()} : source_extent(part);
-  };
-  for_each_extent(parts, extent_of,
-                  [&](std::uint32_t file, Extent extent) { pagers_[file].unmap(extent); });
-}
-
-void FileSnapshot::check(Parts parts, Ask ask) const {
-  std::vector<bool> checked(files_.size());
-  for (const Part& part : parts) {
-    const std::uint32_t file = part.plan->entry->file;
-    if (!checked[file]) files_[file]->check(ask);
-    checked[file] = true;
+// Left to themselves, workers fault the pages in as their code touches them, and the disk seeks.
+void FileSnapshot::page_in(Parts parts, std::optional<std::uint32_t> run_at,
+                           const Poll& poll) const {
+  std::vector<FileRange> ranges;
+  for (const Part& part : parts) append_joined(ranges, range_of(part));
+  const std::vector<FileRange> cold = cold_parts(files(), ranges);
+  std::vector<FileRange> ahead;
+  if (run_at && (!cold.empty() || forecast_.is_active())) {
+    ahead =
+        cold_parts(files(), forecast_.advance(*run_at, parts, resources_.staging->read_bytes()));
   }
+  bring_in(files(), cold, ahead, poll);
+  if (!cold.empty()) check_unchanged(parts);
 }
 
 void FileSnapshot::verify(const Poll& poll) const {
-  for (const auto& check : index_.contents().checks) read_files([&] { check(poll); });
+  if (index_.contents().checks.empty()) return;
+  std::vector<std::uint32_t> all(files().size());
+  std::iota(all.begin(), all.end(), 0);
+  const BorrowedPages borrowed(files(), all);
+  const auto run_checks = [&] {
+    for (const auto& check : index_.contents().checks) check(poll);
+  };
+  members_.checked(run_checks, poll);
 }
 
 }  // namespace tensord

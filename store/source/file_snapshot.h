@@ -1,56 +1,60 @@
 #pragma once
 
-#include <atomic>
-#include <deque>
 #include <functional>
 
-#include "store/source/pager.h"
+#include "store/os/pool.h"
+#include "store/source/forecast.h"
+#include "store/source/members.h"
 #include "store/source/snapshot.h"
+#include "store/source/staging.h"
 
 namespace tensord {
 
-/// A file of a checkpoint, under the name by which the main file refers to it.
-struct Member {
-  std::string name;
-  std::shared_ptr<const MappedFile> file;
-  bool direct = false;
-};
+/// What all the reads of one store share.
+struct ReadResources {
+  Pool pool;
+  std::shared_ptr<Staging> staging;
 
-using OpenMember = std::function<Member(const std::string& name)>;
+  /// For the cores and the memory that this process may use.
+  static ReadResources for_this_process();
+};
 
 /// A checkpoint whose files are on this host.
 class FileSnapshot final : public Snapshot {
  public:
   /// Reads the index, and nothing more.
-  FileSnapshot(const Member& main, const OpenMember& open_sibling);
+  FileSnapshot(const Member& main, const OpenMember& open_sibling, ReadResources resources,
+               const Poll& poll);
 
-  /// Whether these lead to the very files that this snapshot was read from.
-  bool is_made_of(const Member& main, const OpenMember& open_sibling) const;
+  ~FileSnapshot() override { resources_.staging->forget(files()); }
+
+  const Members& members() const { return members_; }
 
   const Index& index() const override { return index_; }
   const std::string& version() const override { return version_; }
-  std::span<const std::shared_ptr<const MappedFile>> files() const override { return files_; }
+  Files files() const override { return members_.files(); }
   State state() const override;
-  Grain grain() const override { return {kHugePage, 2 * kHugePage}; }
-  bool is_direct(std::uint32_t number) const override { return members_[number].direct; }
+  std::uint64_t largest_neighbour() const override { return 2 * kHugePage; }
+  bool is_direct(std::uint32_t file) const override { return members_.is_direct(file); }
 
-  void prefetch(Parts parts, const Poll& poll) const override;
-  void read_in(Parts parts, const Poll& poll) const override;
-  void read_around(Parts parts, const Poll& poll) const override;
-  void read(Parts parts, std::byte* out, const Poll& poll) const override;
-  void release(Parts parts) const override;
-  void check(Parts parts, Ask ask) const override;
+  void read(const ReadRequest& request) const override;
+  void check_unchanged(Parts parts) const override { check({&parts, 1}, Ask::cache); }
+  void page_in(Parts parts, std::optional<std::uint32_t> run_at, const Poll& poll) const override;
   void verify(const Poll& poll) const override;
 
  private:
-  Index read_members(const Member& main, const OpenMember& open_sibling);
-  void read_files(const std::function<void()>& read) const;
+  void check(std::span<const Parts> all_parts, Ask ask) const;
+  void check_read(std::span<Target* const> targets) const;
+  bool start_if_small(const ReadRequest& request) const;
+  std::vector<std::uint32_t> mostly_compressed_files(const ReadRequest& request) const;
+  std::vector<Target*> joining_other_reads(const ReadRequest& request) const;
 
-  std::vector<Member> members_;
-  std::vector<std::shared_ptr<const MappedFile>> files_;
-  mutable std::deque<Pager> pagers_;  ///< One for each file.
-  Index index_;
-  std::string version_;
+  const ReadResources resources_;
+  Members members_;
+  const Index index_;
+  const std::string version_;
+  mutable Forecast forecast_{index_};
+  mutable std::atomic<int> reads_ = 0;
 };
 
 }  // namespace tensord

@@ -96,9 +96,9 @@ std::shared_ptr<const Snapshot> FileSource::snapshot_of(const Location& location
   }
   lock.unlock();
   for (const auto& candidate : candidates) {
-    if (candidate->is_made_of(main, open_sibling)) return candidate;
+    if (candidate->members().are(main, open_sibling, poll)) return candidate;
   }
-  auto snapshot = std::make_shared<const FileSnapshot>(main, open_sibling);
+  auto snapshot = std::make_shared<const FileSnapshot>(main, open_sibling, resources_, poll);
   lock.lock();
   snapshots_.emplace(id, snapshot);
   snapshots_.prune();

@@ -25,6 +25,7 @@ class FileSource final : public Source {
 
   Roots roots_;
   FileTable files_;
+  const ReadResources resources_ = ReadResources::for_this_process();
 
   std::mutex mutex_;
   /// By the id of the main file. One shard index can lead to other shards in each folder it is in.

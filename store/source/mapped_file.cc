@@ -33,6 +33,10 @@ FileStamp stamp_of(const Fd& file, Ask ask) {
   return *stamp;
 }
 
+[[noreturn]] void refuse_unreadable(const std::string& path) {
+  fail(ErrorCode::io, "{} could not be read: its disk or mount gave an I/O error", quote(path));
+}
+
 /// A lease shows a writer that fstat does not. It can be had only by the file's owner or with
 /// CAP_LEASE, so "no" proves nothing.
 bool has_writer(const Fd& file) {
@@ -81,16 +85,22 @@ std::optional<FileStamp> FileStamp::of(const Fd& file, Ask ask) {
                    nanoseconds(status.stx_ctime)};
 }
 
-MappedFile::MappedFile(const Fd& handle, std::string path)
+MappedFile::MappedFile(const Fd& handle, std::string path, Watcher& watcher)
     : path_(std::move(path)),
       file_(handle.reopen()),
+      watch_(watcher.watch(file_)),
+      events_seen_(watch_->events()),
       stamp_(settled_stamp(file_, path_)),
       file_system_(file_system_identity(file_)),
       mapping_(file_.get(), 0, stamp_.size, Mapping::Access::read),
       guard_(mapping_.bytes()),
       id_(unique_id()),
       is_own_(is_own(file_)),
-      latest_(stamp_) {}
+      latest_(stamp_) {
+  // A fault would read far more than most headers, and in small pages.
+  constexpr std::uint64_t kUsualHeader = 32 << 10;
+  start_reading({0, kUsualHeader});
+}
 
 bool MappedFile::is_in_core(std::uint64_t offset) const {
   unsigned char flags = 0;
@@ -106,6 +116,41 @@ bool MappedFile::is_resident(std::uint64_t offset) const {
   return is_in_core(offset) &&
          (is_own_ || preadv2(file_.get(), &target, 1, static_cast<off_t>(offset), RWF_NOWAIT) == 1);
 }
+
+std::vector<Extent> MappedFile::absent(Extent extent) const {
+  std::vector<unsigned char> flags(round_up(extent.size(), page_size()) / page_size());
+  if (!is_own_ || mincore(&mapping_.bytes()[extent.begin], extent.size(), flags.data()) != 0) {
+    return {extent};
+  }
+  std::vector<Extent> found;
+  for (std::size_t i = 0; i < flags.size(); ++i) {
+    if ((flags[i] & 1) != 0) continue;
+    const std::uint64_t page = extent.begin + i * page_size();
+    if (found.empty() || found.back().end != page) found.push_back({page, page});
+    found.back().end += page_size();
+  }
+  return found;
+}
+
+void MappedFile::start_reading(const Fd& file, Extent extent) {
+  // One call reads no more than the mount's read-ahead, which is at least this.
+  constexpr std::uint64_t kStep = 128 << 10;
+  for (std::uint64_t at = round_down(extent.begin, page_size()); at < extent.end; at += kStep) {
+    posix_fadvise(file.get(), at, std::min(kStep, extent.end - at), POSIX_FADV_WILLNEED);
+  }
+}
+
+void MappedFile::drop(Extent extent) const {
+  unmap(extent);
+  posix_fadvise(file_.get(), extent.begin, extent.size(), POSIX_FADV_DONTNEED);
+}
+
+void MappedFile::unmap(Extent extent) const {
+  mapping_.advise(round_down(extent.begin, kHugePage), round_up(extent.end, kHugePage),
+                  MADV_DONTNEED);
+}
+
+void MappedFile::prefer_huge_pages() const { mapping_.advise(0, stamp_.size, MADV_HUGEPAGE); }
 
 std::uint64_t MappedFile::resident_bytes() const {
   constexpr std::uint64_t kSamples = 1024;
@@ -123,17 +168,25 @@ MappedFile::Health MappedFile::health(Ask ask) const {
   const FileStamp before = latest_;
   lock.unlock();
   const std::optional<FileStamp> answer = FileStamp::of(file_, ask);
-  if (!answer) return Health::unreadable;
-  const FileStamp& now = *answer;
   lock.lock();
+  if (health_ == Health::changed) return health_;
+  if (!answer) return health_ = Health::unreadable;
+  const FileStamp& now = *answer;
   // Linking and unlinking, which a rename over the file does, move ctime and touch no data.
   const bool relinked = now.links != before.links;
-  changed_ |= now.size != stamp_.size || now.modified_ns != stamp_.modified_ns ||
-              (now.changed_ns != before.changed_ns && !relinked && now.links > 0);
+  const bool has_changed = now.size != stamp_.size || now.modified_ns != stamp_.modified_ns ||
+                           (now.changed_ns != before.changed_ns && !relinked && now.links > 0);
   if (relinked) latest_ = now;
-  if (changed_) return Health::changed;
-  if (guard_.faulted()) return Health::unreadable;
-  return now.links == 0 ? Health::deleted : Health::intact;
+  if (has_changed) return health_ = Health::changed;
+  if (guard_.faulted()) return health_ = Health::unreadable;
+  return health_ = now.links == 0 ? Health::deleted : Health::intact;
+}
+
+MappedFile::Health MappedFile::known_health() const {
+  const std::uint64_t events = watch_->events();
+  if (events_seen_.exchange(events) != events || guard_.faulted()) return health(Ask::cache);
+  const std::lock_guard lock(mutex_);
+  return health_;
 }
 
 void MappedFile::check(Ask ask) const {
@@ -141,13 +194,16 @@ void MappedFile::check(Ask ask) const {
   if (state == Health::changed) {
     fail(ErrorCode::changed, "{} changed, reopen the checkpoint", quote(path_));
   }
-  if (state == Health::unreadable) {
-    fail(ErrorCode::io, "{} could not be read: its disk or mount gave an I/O error", quote(path_));
-  }
+  if (state == Health::unreadable) refuse_unreadable(path_);
+}
+
+void MappedFile::fail_reading() const {
+  check(Ask::server);
+  refuse_unreadable(path_);
 }
 
 std::shared_ptr<const MappedFile> FileTable::map(const Fd& handle, const std::string& path) {
-  const FileStamp stamp = stamp_of(handle, Ask::cache);
+  const FileStamp stamp = stamp_of(handle, Ask::server);
   const std::pair key(stamp.device, stamp.inode);
   std::shared_ptr<const MappedFile> fresh;
   std::shared_ptr<const MappedFile> outdated;
@@ -160,9 +216,13 @@ std::shared_ptr<const MappedFile> FileTable::map(const Fd& handle, const std::st
       return fresh;
     }
     lock.unlock();
-    if (known && known->health(Ask::server) <= MappedFile::Health::deleted) return known;
+    // An object-store mount gives a new upload the old inode number, and shows an open descriptor
+    // the old object.
+    const bool is_same = known && known->stamp().size == stamp.size &&
+                         known->stamp().modified_ns == stamp.modified_ns;
+    if (is_same && known->health(Ask::cache) <= MappedFile::Health::deleted) return known;
     outdated = std::move(known);
-    fresh = std::make_shared<const MappedFile>(handle, path);
+    fresh = std::make_shared<const MappedFile>(handle, path, *watcher_);
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -7,11 +8,12 @@
 #include <optional>
 #include <string>
 
+#include "store/base/extent.h"
 #include "store/base/weak_map.h"
-#include "store/format/index.h"
 #include "store/os/fault_guard.h"
 #include "store/os/fd.h"
 #include "store/os/mapping.h"
+#include "store/os/watcher.h"
 
 namespace tensord {
 
@@ -38,7 +40,7 @@ class MappedFile {
   enum class Health { intact, deleted, changed, unreadable };
 
   /// `handle` may be an O_PATH descriptor. Throws if another process is writing the file.
-  MappedFile(const Fd& handle, std::string path);
+  MappedFile(const Fd& handle, std::string path, Watcher& watcher);
 
   const std::string& path() const { return path_; }
   const Fd& descriptor() const { return file_; }
@@ -55,6 +57,25 @@ class MappedFile {
   /// Whether a byte is surely in the page cache. It never waits on the disk.
   bool is_resident(std::uint64_t offset) const;
 
+  /// Whether a range is in the page cache, by two of its bytes.
+  bool seems_resident(Extent extent) const {
+    return is_resident((extent.begin + extent.end) / 2) && is_resident(extent.end - 1);
+  }
+
+  /// The pages of a range that are not known to be in the page cache.
+  std::vector<Extent> absent(Extent extent) const;
+
+  // These are advice, whose failure costs only time or memory.
+
+  /// Has the kernel read a range into the page cache, and does not wait for it.
+  void start_reading(Extent extent) const { start_reading(file_, extent); }
+  static void start_reading(const Fd& file, Extent extent);
+  /// Takes a range out of the page cache, unless another process has it mapped.
+  void drop(Extent extent) const;
+  /// Takes the huge pages that a range touches out of this process's page tables.
+  void unmap(Extent extent) const;
+  void prefer_huge_pages() const;
+
   /// How much of the file is in the page cache, estimated from a sample if the file is large.
   /// Of a file that this user could not write, the kernel says that all is.
   std::uint64_t resident_bytes() const;
@@ -62,14 +83,26 @@ class MappedFile {
   /// Asks the file system. `changed` and `unreadable` are final.
   Health health(Ask ask) const;
 
+  /// What health last said, unless the file has been touched on this host since. An idle file costs
+  /// its file system nothing.
+  Health known_health() const;
+
   /// Throws unless all that has been read so far is the version that was opened.
   void check(Ask ask) const;
+
+  /// Whether a read of the mapping has failed, and given zeros. It makes no system call.
+  bool has_faulted() const { return guard_.faulted(); }
+
+  /// For a read that failed. It throws that the file has changed, if it has.
+  [[noreturn]] void fail_reading() const;
 
  private:
   bool is_in_core(std::uint64_t offset) const;
 
   std::string path_;
   Fd file_;
+  std::shared_ptr<Watcher::Watch> watch_;
+  mutable std::atomic<std::uint64_t> events_seen_;
   FileStamp stamp_;
   std::string file_system_;
   Mapping mapping_;
@@ -79,8 +112,11 @@ class MappedFile {
 
   mutable std::mutex mutex_;
   mutable FileStamp latest_;
-  mutable bool changed_ = false;
+  mutable Health health_ = Health::intact;
 };
+
+/// A checkpoint's files, by number.
+using Files = std::span<const std::shared_ptr<const MappedFile>>;
 
 /// Keeps one mapping for each version of a file, however many paths and checkpoints lead to it.
 class FileTable {
@@ -88,6 +124,7 @@ class FileTable {
   std::shared_ptr<const MappedFile> map(const Fd& handle, const std::string& path);
 
  private:
+  const std::shared_ptr<Watcher> watcher_ = std::make_shared<Watcher>();
   std::mutex mutex_;
   WeakMap<std::map<std::pair<std::uint64_t, std::uint64_t>, std::weak_ptr<const MappedFile>>>
       files_;

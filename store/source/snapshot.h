@@ -1,21 +1,49 @@
+// What the rest of the store knows of where checkpoints come from.
 #pragma once
 
-#include <cstdint>
+#include <functional>
 #include <memory>
-#include <optional>
 #include <span>
 #include <string>
-#include <vector>
 
 #include "store/plan/plan.h"
 #include "store/source/mapped_file.h"
 
 namespace tensord {
 
+/// Memory that a read fills with some parts: a segment, or the messages of a stream.
+class Target {
+ public:
+  /// Writes a piece at an address that stands for its first part's offset.
+  using Fill = std::function<void(std::byte* out)>;
+
+  virtual ~Target() = default;
+
+  /// Their offsets ascend.
+  virtual Parts parts() const = 0;
+
+  /// Called when the read gets here. If it returns false, the read passes over this target.
+  virtual bool claim() = 0;
+
+  /// Called for each piece, and must call `fill`. What that writes may yet turn out to be wrong.
+  virtual void write(Parts piece, const Fill& fill) = 0;
+
+  /// Called once every piece is written, and is known to be of the version that was asked for.
+  virtual void complete() = 0;
+};
+
+struct ReadRequest {
+  std::span<Target* const> targets;
+  /// Runs on the calling thread.
+  const Poll& poll;
+  /// If this is one of a run of gets, the number of the tensor that was asked for.
+  std::optional<std::uint32_t> run_at{};
+  /// If set, pieces have at most this size and are written in order, on the calling thread.
+  /// Otherwise they are written in any order, on several threads at once.
+  std::optional<std::uint64_t> ordered_piece_bytes{};
+};
+
 /// One version of a checkpoint: its index, and a way to its elements. Thread-safe.
-///
-/// A reader calls prefetch, read, release and check, in that order. What read wrote may be used
-/// only once check has passed.
 class Snapshot {
  public:
   enum class State {
@@ -24,14 +52,6 @@ class Snapshot {
     outdated,
     /// It can serve nothing more.
     broken,
-  };
-
-  /// How the reading of this snapshot is best divided.
-  struct Grain {
-    /// The bytes of result that one call of read should produce.
-    std::uint64_t piece;
-    /// The largest tensor that is worth reading on the chance that it will be asked for.
-    std::uint64_t neighbour;
   };
 
   virtual ~Snapshot() = default;
@@ -49,35 +69,30 @@ class Snapshot {
   /// is too late for that.
   virtual void keep_to_version() const {}
 
-  /// The files on this host, by number.
-  virtual std::span<const std::shared_ptr<const MappedFile>> files() const { return {}; }
-
   virtual State state() const = 0;
-  virtual Grain grain() const = 0;
 
-  /// Whether workers may map file `number` themselves.
-  virtual bool is_direct(std::uint32_t /*number*/) const { return false; }
+  /// Fills and completes each target that it can claim, or throws.
+  virtual void read(const ReadRequest& request) const = 0;
 
-  /// Waits until the disk has delivered what read will need.
-  virtual void prefetch(Parts /*parts*/, const Poll& /*poll*/) const {}
-
-  /// Brings into the page cache, in order, what a worker is about to map for itself.
-  virtual void read_in(Parts /*parts*/, const Poll& /*poll*/) const {}
-
-  /// Reads ahead for a worker that asks for one whole tensor at a time, and now needs `parts`.
-  virtual void read_around(Parts /*parts*/, const Poll& /*poll*/) const {}
-
-  /// Writes each part at its offset, where `out` stands for the first part's offset.
-  virtual void read(Parts parts, std::byte* out, const Poll& poll) const = 0;
-
-  /// Takes the source of `parts` out of this process's page tables.
-  virtual void release(Parts /*parts*/) const {}
-
-  /// Throws if the source of `parts` is no longer this version.
-  virtual void check(Parts parts, Ask ask) const = 0;
+  /// Throws if the files of `parts` are known to have changed. Results that were read earlier are
+  /// still right then, but a caller is told to open the checkpoint again.
+  virtual void check_unchanged(Parts /*parts*/) const {}
 
   /// Throws if the data fails a checksum of its format's.
   virtual void verify(const Poll& poll) const = 0;
+
+  /// The largest tensor that is worth building on the chance that it will be asked for.
+  virtual std::uint64_t largest_neighbour() const = 0;
+
+  /// The files on this host, by number.
+  virtual Files files() const { return {}; }
+
+  /// Whether workers may map that file themselves.
+  virtual bool is_direct(std::uint32_t /*file*/) const { return false; }
+
+  /// Brings into the page cache what a worker is about to map for itself, or throws.
+  virtual void page_in(Parts /*parts*/, std::optional<std::uint32_t> /*run_at*/,
+                       const Poll& /*poll*/) const {}
 };
 
 /// The half of a version that copies of its files share.
@@ -89,6 +104,8 @@ inline std::string_view layout_part(std::string_view version) {
 struct Opened {
   std::string name;
   std::shared_ptr<const Snapshot> snapshot;
+  /// From a source: whether this is what the name leads to now.
+  bool is_current = true;
 };
 
 /// Who is asking a source.

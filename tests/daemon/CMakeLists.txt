@@ -9,6 +9,7 @@ tensord_test(daemon
   builder_test.cc
   change_test.cc
   cli_test.cc
+  cold_test.cc
   conformance_test.cc
   disk_test.cc
   memory_test.cc
@@ -16,7 +17,7 @@ tensord_test(daemon
   operation_test.cc
   process_test.cc)
 target_link_libraries(daemon_test PRIVATE harness nlohmann_json::nlohmann_json)
-set_source_files_properties(disk_test.cc PROPERTIES
+set_source_files_properties(cold_test.cc disk_test.cc PROPERTIES
   COMPILE_DEFINITIONS FAULTY_FS="${PROJECT_BINARY_DIR}/tests/faulty_fs")
 add_dependencies(daemon_test faulty_fs)
 

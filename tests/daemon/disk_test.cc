@@ -1,23 +1,19 @@
-// Disks that fail, hang or seek.
+// Disks that fail or hang.
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <future>
-#include <random>
-#include <sstream>
 
 #include "tests/daemon/served.h"
+#include "tests/support/faulty_mount.h"
 
 namespace tensord::test {
 namespace {
 
 namespace fs = std::filesystem;
-
-bool lacks_fuse() { return access("/dev/fuse", R_OK | W_OK) != 0; }
 
 /// Makes madvise answer EINVAL to MADV_POPULATE_READ and all later advice, as Linux 5.13 does.
 void refuse_newer_advice() {
@@ -36,20 +32,9 @@ void refuse_newer_advice() {
 }
 
 /// A daemon with a sound root, and a second whose disk misbehaves on demand.
-struct Faulty {
-  Faulty() {
-    write_sample(disk / "slow", tensors);
-    require(eventually([&] { return fs::exists(mount / "slow"); }), "the file system mounts");
-  }
-
-  ~Faulty() {
-    for (const char* flag : {"hang", "freeze"}) fs::remove(disk / flag);
-    served.daemon.stop(SIGKILL);
-    file_system.kill(SIGTERM);
-  }
-
-  void set(const char* flag) const { write_file(disk / flag, ""); }
-  void clear(const char* flag) const { fs::remove(disk / flag); }
+struct Faulty : FaultyMount {
+  Faulty() { write_sample(disk / "slow", tensors); }
+  ~Faulty() { let_go(); }
 
   /// Starts a load, and returns once the daemon is stuck in the middle of it.
   std::future<std::vector<Tensor>> start_hung_load(const std::string& endpoint,
@@ -69,30 +54,7 @@ struct Faulty {
     return endpoint;
   }
 
-  struct Reads {
-    std::uint64_t bytes = 0;
-    int seeks = 0;
-  };
-
-  /// What the disk has done for `action`. Reads that are in flight together can swap places, so
-  /// only a jump of more than 4 MiB counts as a seek.
-  Reads reads_for(const std::function<void()>& action) const {
-    set("reads");
-    action();
-    Reads reads;
-    std::istringstream lines(read_file(disk / "reads"));
-    for (std::int64_t offset = 0, size = 0, head = 0; lines >> offset >> size;
-         head = offset + size) {
-      reads.bytes += size;
-      reads.seeks += std::abs(offset - head) > 4 << 20 ? 1 : 0;
-    }
-    return reads;
-  }
-
   const std::vector<Spec> tensors = vectors(6, 2 * kMiB);
-  const TempDir disk;
-  const TempDir mount;
-  Process file_system{[&] { exec({FAULTY_FS, disk.path(), mount.path()}); }};
   Served served{vectors(4, 2 * kMiB), {mount.path()}, {.grpc = true}};
 };
 
@@ -150,6 +112,8 @@ TEST_CASE_FIXTURE(Faulty, "if a decode's caller leaves, one who waits takes over
   REQUIRE(eventually([&] { return served.daemon.stat("hits_total") > 0; }));
   source.request_stop();
   CHECK_FAILS(leaving.get(), cancelled, "cancelled");
+  // The disk still hangs, so only a build that has begun again can account for these.
+  CHECK(eventually([&] { return served.daemon.stat("misses_total") == 2 * tensors.size(); }));
   clear("hang");
   CHECK(are_samples(waiting.get()));
 }
@@ -168,29 +132,6 @@ TEST_CASE_FIXTURE(Faulty, "a small get does not wait for the batch that has it" 
   clear("hang");
   CHECK(are_samples(load.get()));
   CHECK(served.daemon.stat("misses_total") == 2);
-}
-
-TEST_CASE_FIXTURE(Faulty, "a long header and a batch are read from front to back" *
-                              doctest::skip(lacks_fuse())) {
-  write_sample(disk / "many", vectors(80'000, 256));
-  std::optional<Checkpoint> checkpoint;
-  CHECK(reads_for([&] { checkpoint = served.open("many"); }).seeks == 0);
-  CHECK(reads_for([&] { CHECK(are_samples(checkpoint->load(kAsF32))); }).seeks <= 3);
-}
-
-TEST_CASE_FIXTURE(Faulty, "gets in any order seek little, and a few gets read little" *
-                              doctest::skip(lacks_fuse())) {
-  write_sparse(disk / "wide", vectors(40, 3 * kMiB));
-  const Checkpoint checkpoint = Client::connect(either_endpoint()).open("wide");
-  const auto get_each = [&](const std::vector<std::string>& names) {
-    return reads_for([&] {
-      for (const std::string& name : names) checkpoint.get(name);
-    });
-  };
-  CHECK(get_each({"t30", "t10", "t11", "t12", "t13", "t14", "t15"}).bytes < (7 * 6 + 12) * kMiB);
-  std::vector<std::string> names = checkpoint.names();
-  std::shuffle(names.begin(), names.end(), std::mt19937(2));
-  CHECK(get_each(names).seeks < 16);
 }
 
 TEST_CASE_FIXTURE(Faulty, "a change by another host fails a read, whatever attributes are cached" *

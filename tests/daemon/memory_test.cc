@@ -8,6 +8,8 @@
 #include <random>
 #include <thread>
 
+#include "store/os/holds.h"
+#include "store/os/mapping.h"
 #include "tests/daemon/served.h"
 
 namespace tensord::test {
@@ -41,6 +43,22 @@ TEST_CASE("the daemon's own memory stays small after a load" * doctest::skip(kIs
   CHECK(memory_of(served.daemon.pid(), "VmHWM") < 100 * kMiB);
   CHECK(are_samples(served.open().load(kAsF32)));
   CHECK(eventually([&] { return memory_of(served.daemon.pid(), "VmRSS") < 50 * kMiB; }));
+}
+
+TEST_CASE("segments are in huge pages wherever the kernel gives shared memory any") {
+  const Fd probe = make_memory_file("probe", kHugePage);
+  const Mapping mapping(probe.get(), 0, kHugePage, Mapping::Access::write);
+  mapping.bytes()[0] = std::byte{1};
+  if (!mapping.collapse(0)) {
+    MESSAGE("this kernel has no huge pages for shared memory");
+    return;
+  }
+  const Served served(vectors(8, 2 * kMiB));
+  const std::vector<Tensor> tensors = served.open().load(kAsF32);
+  CHECK(are_samples(tensors));
+  // The kernel may fail to find one now and then.
+  CHECK(served.daemon.stat("huge_page_bytes") >= 56 * kMiB);
+  CHECK(memory_of(getpid(), "ShmemPmdMapped", "smaps_rollup") >= 56 * kMiB);
 }
 
 TEST_CASE("one small tensor of a sparse terabyte costs only itself") {

@@ -32,4 +32,26 @@ TEST_CASE("the budget is 80% of the lesser of RAM and a cgroup's limit, less sha
   CHECK(state.spare() == 210'000);
 }
 
+TEST_CASE("the cores are no more than the cgroup's quota, rounded up") {
+  const TempDir root;
+  const unsigned all = usable_cores(root.path());
+  std::string quota;
+  SUBCASE("cgroup v2, where the quota is an ancestor's") {
+    write_file(root / "proc/self/cgroup", "0::/pod/container\n");
+    write_file(root / "sys/fs/cgroup/pod/container/cpu.max", "max 100000\n");
+    CHECK(usable_cores(root.path()) == all);
+    write_file(quota = root / "sys/fs/cgroup/pod/cpu.max", "50000 100000\n");
+  }
+  SUBCASE("cgroup v1") {
+    write_file(root / "proc/self/cgroup", "6:cpuset:/b\n5:cpu,cpuacct:/a\n0::/\n");
+    write_file(root / "sys/fs/cgroup/cpu/a/cpu.cfs_period_us", "100000\n");
+    write_file(quota = root / "sys/fs/cgroup/cpu/a/cpu.cfs_quota_us", "-1\n");
+    CHECK(usable_cores(root.path()) == all);
+    write_file(quota, "50000\n");
+  }
+  CHECK(usable_cores(root.path()) == 1);
+  write_file(quota, "150000 100000\n");
+  CHECK(usable_cores(root.path()) == std::min(all, 2U));
+}
+
 }  // namespace tensord::test

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+
+#include "store/base/wait.h"
+
+namespace tensord {
+
+/// Runs `work` on up to `threads` threads at once, the caller's among them, and waits for them all.
+/// It is for work that waits on storage or the network, which must not take the decoding threads.
+///
+/// Each is given a poll that throws once another has failed, and that on the caller's thread also
+/// runs `poll`. The first failure comes out. No more threads start once one has
+/// returned, or if no more can.
+void in_parallel(std::size_t threads, const Poll& poll,
+                 const std::function<void(const Poll&)>& work);
+
+}  // namespace tensord

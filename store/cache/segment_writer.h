@@ -1,0 +1,30 @@
+#pragma once
+
+#include <atomic>
+
+#include "store/cache/segment.h"
+
+namespace tensord {
+
+/// The memory of a segment while it is written. Threads may write different pieces at once.
+class SegmentWriter {
+ public:
+  explicit SegmentWriter(std::uint64_t size);
+
+  /// Pieces must not share a huge page, but for a block that straddles into the later piece's.
+  void write(Parts piece, const Target::Fill& fill);
+
+  /// Seals the memory and gives it to `segment`.
+  void publish(Segment& segment);
+
+ private:
+  bool make_huge(std::uint64_t page);
+
+  Fd file_;
+  Mapping mapping_;
+  std::atomic<std::uint64_t> huge_bytes_ = 0;
+  /// Set when the kernel will give no huge pages, so that asking again is wasted.
+  std::atomic<bool> refused_ = false;
+};
+
+}  // namespace tensord

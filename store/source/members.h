@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+#include <mutex>
+
+#include "store/format/format.h"
+#include "store/source/mapped_file.h"
+
+namespace tensord {
+
+/// A file of a checkpoint, under the name by which the main file refers to it.
+struct Member {
+  std::string name;
+  std::shared_ptr<const MappedFile> file;
+  bool direct = false;
+};
+
+/// Several threads call it at once.
+using OpenMember = std::function<Member(const std::string& name)>;
+
+/// The files of one checkpoint, numbered as its reader opens them. On a network mount each look at
+/// a file is a round trip, so whatever is done to all of them is done to many at once.
+class Members {
+ public:
+  /// Opens the files, and returns the index that they make up.
+  Index read_index(const Member& main, const OpenMember& open_sibling, const Poll& poll);
+
+  Files files() const { return files_; }
+  bool is_direct(std::uint32_t number) const { return members_[number].direct; }
+
+  /// Whether these lead to the very files that were read.
+  bool are(const Member& main, const OpenMember& open_sibling, const Poll& poll) const;
+
+  /// Runs `read`, which may use any of the files. If one has changed, that is the error to report.
+  void checked(const std::function<void()>& read, const Poll& poll) const;
+
+ private:
+  class Opener;
+
+  std::vector<Member> members_;
+  std::vector<std::shared_ptr<const MappedFile>> files_;
+};
+
+}  // namespace tensord
