@@ -63,7 +63,8 @@ class GrpcExchange final : public Exchange {
       slices.emplace_back(key.data(), end - key.data());
       slices.emplace_back(
           const_cast<std::byte*>(data.data()), data.size(),
-          [](void* owner) { delete static_cast<Chunk*>(owner); }, new Chunk(std::move(reply.data)));
+          [](void* owner) { delete static_cast<OwnedBytes*>(owner); },
+          new OwnedBytes(std::move(reply.data)));
     }
     slices.emplace_back(reply.message);
     const grpc::ByteBuffer message(slices.data(), slices.size());

@@ -21,7 +21,7 @@ struct Caller {
 struct Reply {
   /// A serialised message, but for its `data` field.
   std::string message{};
-  Chunk data{};
+  OwnedBytes data{};
   std::vector<Fd> descriptors{};
   /// A promise that nothing follows, which saves the front end a write.
   bool is_last = false;

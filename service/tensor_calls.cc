@@ -85,7 +85,7 @@ class Headers {
   }
 
   /// Sends the headers gathered so far, with `data`.
-  void send(Chunk data, bool is_last) {
+  void send(OwnedBytes data, bool is_last) {
     call_.exchange.send(
         {message_.SerializeAsString(), std::move(data), std::exchange(descriptors_, {}), is_last});
     message_.clear_tensors();
@@ -103,14 +103,14 @@ class Headers {
 
 /// Streams `parts` to `send`, which is called at least once.
 void send_parts(Call& call, const Opened& opened, std::vector<Part> parts, Use use,
-                const std::function<void(Chunk, bool is_last)>& send) {
+                const std::function<void(OwnedBytes, bool is_last)>& send) {
   std::uint64_t left = 0;
   for (const Part& part : parts) left += byte_size(part.plan->dtype, part.count);
   if (left == 0) return send({}, true);
-  stream(*opened.snapshot, call.cache(), std::move(parts), use, call.poll, [&](Chunk chunk) {
-    const std::size_t size = chunk.bytes.size();
+  stream(*opened.snapshot, call.cache(), std::move(parts), use, call.poll, [&](OwnedBytes buffer) {
+    const std::size_t size = buffer.bytes.size();
     left -= size;
-    send(std::move(chunk), left == 0);
+    send(std::move(buffer), left == 0);
     call.served += size;
   });
 }
@@ -155,7 +155,7 @@ void fetch_bytes(Call& call, const Opened& opened, const std::vector<Plan>& plan
     }
   }
   send_parts(call, opened, std::move(parts), use_of(request.use(), plans),
-             [&](Chunk chunk, bool is_last) { headers.send(std::move(chunk), is_last); });
+             [&](OwnedBytes buffer, bool is_last) { headers.send(std::move(buffer), is_last); });
 }
 
 }  // namespace
@@ -170,8 +170,8 @@ void get(Call& call, const v1::GetRequest& request) {
   reply.mutable_shape()->Add(plans[0].shape().begin(), plans[0].shape().end());
   reply.set_size(plans[0].bytes());
   send_parts(call, opened, whole_parts(plans), use_of(v1::FetchRequest::RUN, plans),
-             [&](Chunk chunk, bool is_last) {
-               call.exchange.send({reply.SerializeAsString(), std::move(chunk), {}, is_last});
+             [&](OwnedBytes buffer, bool is_last) {
+               call.exchange.send({reply.SerializeAsString(), std::move(buffer), {}, is_last});
                reply.Clear();
                reply.set_version(opened.snapshot->version());
              });
@@ -200,8 +200,9 @@ void digest(Call& call, const v1::DigestRequest& request) {
   std::uint64_t left = request.bytes() == 0 ? UINT64_MAX : request.bytes();
   Digest sum;
   stream(*opened.snapshot, call.cache(), parts_to_send(plans, request.fetch()), Use::batch,
-         call.poll, [&](const Chunk& chunk) {
-           const Bytes taken = chunk.bytes.first(std::min<std::uint64_t>(left, chunk.bytes.size()));
+         call.poll, [&](const OwnedBytes& buffer) {
+           const Bytes taken =
+               buffer.bytes.first(std::min<std::uint64_t>(left, buffer.bytes.size()));
            sum.add(taken);
            left -= taken.size();
          });

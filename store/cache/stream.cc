@@ -27,7 +27,7 @@ class StreamTarget final : public Target {
  private:
   const Parts parts_;
   const Emit& emit_;
-  Chunk last_;
+  OwnedBytes last_;
 };
 
 void stream_cached(const Part& part, Placement placement, const Poll& poll, const Emit& emit) {
@@ -37,7 +37,7 @@ void stream_cached(const Part& part, Placement placement, const Poll& poll, cons
   const Bytes whole = mapping.bytes();
   const auto owner =
       std::make_shared<std::pair<Placement, Mapping>>(std::move(placement), std::move(mapping));
-  for (Pieces pieces({&part, 1}, kChunkBytes); !pieces.is_done();) {
+  for (Pieces pieces({&part, 1}, kMessageBytes); !pieces.is_done();) {
     poll();
     const Part piece = pieces.next().at(0);
     emit({whole.subspan(byte_size(plan.dtype, piece.first), byte_size(plan.dtype, piece.count)),
@@ -60,11 +60,11 @@ void stream(const Snapshot& snapshot, Cache& cache, std::vector<Part> parts, Use
     if (unsent == end) return;
     StreamTarget target({unsent, end}, emit);
     const std::array<Target*, 1> targets{&target};
-    snapshot.read({targets, poll, run_position(use, *unsent->plan), kChunkBytes});
+    snapshot.read({targets, poll, run_position(use, *unsent->plan), kMessageBytes});
   };
   for (auto part = parts.begin(); part != parts.end(); ++part) {
     // A small result is quicker to decode again than to map.
-    if (part->plan->bytes() < kChunkBytes) continue;
+    if (part->plan->bytes() < kMessageBytes) continue;
     std::optional<Placement> placement = cache.peek(snapshot, *part->plan);
     if (!placement) continue;
     read_until(part);

@@ -1,9 +1,12 @@
 #include "store/os/mapping.h"
 
+#include <linux/mempolicy.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <bitset>
 #include <boost/interprocess/mapped_region.hpp>
 #include <utility>
 
@@ -15,8 +18,9 @@ namespace {
 
 namespace bip = boost::interprocess;
 
-// MADV_POPULATE_READ of Linux 5.14 and MADV_COLLAPSE of 6.1, which older headers lack.
+// MADV_POPULATE_READ and _WRITE of Linux 5.14 and MADV_COLLAPSE of 6.1, which older headers lack.
 constexpr int kPopulateRead = 22;
+constexpr int kPopulateWrite = 23;
 constexpr int kCollapse = 25;
 
 /// Lets mapped_region map a descriptor that Boost did not open.
@@ -100,6 +104,28 @@ void Mapping::populate(std::uint64_t begin, std::uint64_t end) const {
   end = std::min<std::uint64_t>(end, bytes_.size());
   for (std::uint64_t at = begin; at < end; at = round_down(at + page_size(), page_size())) {
     [[maybe_unused]] const std::byte touched = data[at];
+  }
+}
+
+bool Mapping::allocate(std::uint64_t offset) const {
+  return advise(offset, offset + 1, kPopulateWrite);
+}
+
+bool Mapping::is_in_core(std::uint64_t offset) const {
+  unsigned char flags = 0;
+  return mincore(&bytes_[round_down(offset, page_size())], 1, &flags) == 0 && (flags & 1) != 0;
+}
+
+// Containers often forbid these calls. The pages then go to the node of the thread that writes
+// them.
+void Mapping::spread_over_nodes() const {
+  std::bitset<1024> nodes;
+  int policy = 0;
+  if (syscall(SYS_get_mempolicy, nullptr, &nodes, nodes.size(), nullptr, MPOL_F_MEMS_ALLOWED) ==
+          0 &&
+      nodes.count() > 1 && syscall(SYS_get_mempolicy, &policy, nullptr, 0, nullptr, 0) == 0 &&
+      policy == MPOL_DEFAULT) {
+    syscall(SYS_mbind, bytes_.data(), bytes_.size(), MPOL_INTERLEAVE, &nodes, nodes.size(), 0);
   }
 }
 

@@ -36,6 +36,16 @@ class Mapping {
   /// Reads in and maps the pages that touch [begin, end). A page that cannot be read raises SIGBUS.
   void populate(std::uint64_t begin, std::uint64_t end) const;
 
+  /// Has the kernel provide the page at `offset` for writing. False if it cannot, or is too old to.
+  bool allocate(std::uint64_t offset) const;
+
+  /// Whether the page at `offset` is in memory. Of a file that this user may not write, the kernel
+  /// always says that it is.
+  bool is_in_core(std::uint64_t offset) const;
+
+  /// Has new pages go to all NUMA nodes in turn, unless the process was given a policy of its own.
+  void spread_over_nodes() const;
+
   /// Asks for the huge page that starts at `offset`. If it fails, errno says why.
   bool collapse(std::uint64_t offset) const;
 

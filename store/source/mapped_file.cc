@@ -102,18 +102,12 @@ MappedFile::MappedFile(const Fd& handle, std::string path, Watcher& watcher)
   start_reading({0, kUsualHeader});
 }
 
-bool MappedFile::is_in_core(std::uint64_t offset) const {
-  unsigned char flags = 0;
-  return mincore(&mapping_.bytes()[round_down(offset, page_size())], 1, &flags) == 0 &&
-         (flags & 1) != 0;
-}
-
 // mincore's "yes" means nothing for another user's file, so a read that may not wait confirms it.
 // That read alone would not do: where it fails, it starts the disk, and FUSE has no such reads.
 bool MappedFile::is_resident(std::uint64_t offset) const {
   char byte = 0;
   const iovec target{&byte, 1};
-  return is_in_core(offset) &&
+  return mapping_.is_in_core(offset) &&
          (is_own_ || preadv2(file_.get(), &target, 1, static_cast<off_t>(offset), RWF_NOWAIT) == 1);
 }
 
@@ -158,7 +152,7 @@ std::uint64_t MappedFile::resident_bytes() const {
   const std::uint64_t step = round_up(size / kSamples + 1, page_size());
   std::uint64_t resident = 0;
   for (std::uint64_t at = 0; at < size; at += step) {
-    if (is_in_core(at)) resident += std::min(step, size - at);
+    if (mapping_.is_in_core(at)) resident += std::min(step, size - at);
   }
   return resident;
 }

@@ -97,8 +97,6 @@ class MappedFile {
   [[noreturn]] void fail_reading() const;
 
  private:
-  bool is_in_core(std::uint64_t offset) const;
-
   std::string path_;
   Fd file_;
   std::shared_ptr<Watcher::Watch> watch_;

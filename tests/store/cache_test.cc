@@ -189,8 +189,8 @@ TEST_CASE("a stream takes what is cached, and withholds its end until the read i
     received.clear();
     stream(
         *snapshot, cache, whole_parts(plans), Use::batch, [] {},
-        [&](const Chunk& chunk) {
-          received.insert(received.end(), chunk.bytes.begin(), chunk.bytes.end());
+        [&](const OwnedBytes& buffer) {
+          received.insert(received.end(), buffer.bytes.begin(), buffer.bytes.end());
         });
   };
   run_stream();
