@@ -25,25 +25,27 @@ SegmentWriter::SegmentWriter(std::uint64_t size) : file_(make_memory_file("tenso
   if (!mapping_.advise(0, size, MADV_DONTFORK)) fail_system("cannot map shared memory");
   mapping_.advise(0, size, MADV_HUGEPAGE);
   mapping_.spread_over_nodes();
+  has_huge_faults_ = fault_in_huge(0);
+}
+
+/// Whether a fault gives the whole huge page, as it does where shmem_enabled allows that.
+bool SegmentWriter::fault_in_huge(std::uint64_t page) {
+  return mapping_.allocate(page + kHugePage / 2) && mapping_.is_in_core(page + kHugePage / 4);
 }
 
 // Page faults, not arithmetic, are the cost of filling memory. MADV_COLLAPSE gives a huge page
 // even where shmem_enabled is "never", provided that the range already has one small page.
 bool SegmentWriter::make_huge(std::uint64_t page) {
   if (refused_ || page + kHugePage > mapping_.bytes().size()) return false;
-  // The page's middle belongs to this piece alone, and is yet to be written. The huge page goes to
-  // the NUMA node of the small one, and consecutive small pages go to the nodes in turn.
-  const std::uint64_t seed =
-      page + kHugePage / 2 + page / kHugePage * page_size() % (kHugePage / 4);
-  if (!mapping_.allocate(seed)) {
-    const std::byte zero{};
-    write_memory(file_, seed, {&zero, 1});
-  }
-  // Where shmem_enabled allows it, that has brought the whole huge page.
-  if (mapping_.is_in_core(page + kHugePage / 4)) {
+  if (has_huge_faults_ && fault_in_huge(page)) {
     huge_bytes_ += kHugePage;
     return true;
   }
+  // The page's middle belongs to this piece alone, and is yet to be written. The huge page goes to
+  // the NUMA node of the small one, and consecutive small pages go to the nodes in turn.
+  const std::byte zero{};
+  const std::uint64_t turn = page / kHugePage * page_size() % (kHugePage / 4);
+  write_memory(file_, page + kHugePage / 2 + turn, {&zero, 1});
   for (int tries = 0; tries < 3; ++tries) {
     if (mapping_.collapse(page)) {
       huge_bytes_ += kHugePage;

@@ -18,10 +18,12 @@ class SegmentWriter {
   void publish(Segment& segment);
 
  private:
+  bool fault_in_huge(std::uint64_t page);
   bool make_huge(std::uint64_t page);
 
   Fd file_;
   Mapping mapping_;
+  bool has_huge_faults_ = false;
   std::atomic<std::uint64_t> huge_bytes_ = 0;
   /// Set when the kernel will give no huge pages, so that asking again is wasted.
   std::atomic<bool> refused_ = false;
