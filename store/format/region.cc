@@ -1,5 +1,6 @@
 #include "store/format/region.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include "store/base/fail.h"
@@ -59,6 +60,10 @@ std::string Region::text(std::uint64_t start, std::uint64_t size) const {
   std::string text(size, '\0');
   copy(start, std::as_writable_bytes(std::span(text)));
   return text;
+}
+
+void Region::expect(std::uint64_t start, std::uint64_t size) const {
+  if (!stream_) posix_fadvise(descriptor_, offset_ + start, size, POSIX_FADV_WILLNEED);
 }
 
 void Region::place(Entry& entry, std::uint64_t start) const {

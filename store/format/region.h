@@ -44,6 +44,9 @@ class Region {
   void copy(std::uint64_t start, std::span<std::byte> out) const;
   std::string text(std::uint64_t start, std::uint64_t size) const;
 
+  /// Has the kernel start to read a short range that is about to be copied. It is only a hint.
+  void expect(std::uint64_t start, std::uint64_t size) const;
+
   /// Points `entry`, which has its dtype, shape and strides, at the byte `start`.
   /// Throws if an element would lie outside the region.
   void place(Entry& entry, std::uint64_t start) const;

@@ -44,7 +44,7 @@ std::optional<DType> find_dtype(std::string_view name) {
 }
 
 /// The bytes that one tensor covers in the data section.
-struct Extent {
+struct Span {
   std::uint64_t begin = 0;
   std::uint64_t end = 0;
   std::string_view name;
@@ -79,7 +79,7 @@ class Header {
            quote(body.substr(body.size() - std::min<std::size_t>(body.size(), 8))));
     }
     contents_.entries.reserve(std::min(kMaxTensors, text.size() / kShortestEntry));
-    json::parser parser;  // Owns the names in extents_.
+    json::parser parser;  // Owns the names in spans_.
     std::string_view name;
     try {
       json::document document = parser.iterate(text);
@@ -133,67 +133,66 @@ class Header {
            quote(name));
     }
     // Of two entries with one name, the library knows only the last.
-    const std::size_t place = places_.try_emplace(name, extents_.size()).first->second;
-    if (place == extents_.size()) {
-      extents_.emplace_back();
+    const std::size_t place = places_.try_emplace(name, spans_.size()).first->second;
+    if (place == spans_.size()) {
+      spans_.emplace_back();
       contents_.entries.emplace_back();
     }
-    extents_[place] = {std::uint64_t(offsets_[0]), std::uint64_t(offsets_[1]), name, *dtype_name};
+    spans_[place] = {std::uint64_t(offsets_[0]), std::uint64_t(offsets_[1]), name, *dtype_name};
     contents_.entries[place] = {.name = std::string(name),
                                 .shape = shape_,
                                 .file = input_.number,
                                 .offset = data_start_ + offsets_[0]};
   }
 
-  /// Gives each entry its extent's dtype, or moves it to the skipped.
+  /// Gives each entry its span's dtype, or moves it to the skipped.
   void settle_dtypes() {
     auto& entries = contents_.entries;
     std::size_t kept = 0;
-    for (std::size_t i = 0; i < extents_.size(); ++i) {
-      const Extent& extent = extents_[i];
-      if (const std::optional<DType> dtype = find_dtype(extent.dtype)) {
-        check_size(extent, *dtype, entries[i].shape);
+    for (std::size_t i = 0; i < spans_.size(); ++i) {
+      const Span& span = spans_[i];
+      if (const std::optional<DType> dtype = find_dtype(span.dtype)) {
+        check_size(span, *dtype, entries[i].shape);
         entries[i].dtype = *dtype;
         if (kept++ != i) entries[kept - 1] = std::move(entries[i]);
       } else {
-        contents_.skipped.push_back(
-            {std::string(extent.name), "unknown dtype " + quote(extent.dtype)});
+        contents_.skipped.push_back({std::string(span.name), "unknown dtype " + quote(span.dtype)});
       }
     }
     entries.resize(kept);
   }
 
-  static void check_size(const Extent& extent, DType dtype, const Shape& shape) {
+  static void check_size(const Span& span, DType dtype, const Shape& shape) {
     std::int64_t count = 0;
     try {
       count = element_count(shape);
     } catch (const Error& error) {
-      fail(ErrorCode::bad_checkpoint, "{}: {}", quote(extent.name), error.what());
+      fail(ErrorCode::bad_checkpoint, "{}: {}", quote(span.name), error.what());
     }
-    if (byte_size(dtype, count) != extent.end - extent.begin) {
+    if (byte_size(dtype, count) != span.end - span.begin) {
       fail(ErrorCode::bad_checkpoint, "{} is {} {}, which takes {} bytes, but its offsets span {}",
-           quote(extent.name), to_string(dtype), shape_text(shape),
-           with_commas(byte_size(dtype, count)), with_commas(extent.end - extent.begin));
+           quote(span.name), to_string(dtype), shape_text(shape),
+           with_commas(byte_size(dtype, count)), with_commas(span.end - span.begin));
     }
   }
 
   void check_tiling() {
-    const auto in_order = [](const Extent& a, const Extent& b) {
+    const auto in_order = [](const Span& a, const Span& b) {
       return std::tie(a.begin, a.end) < std::tie(b.begin, b.end);
     };
-    if (!std::ranges::is_sorted(extents_, in_order)) std::ranges::sort(extents_, in_order);
+    if (!std::ranges::is_sorted(spans_, in_order)) std::ranges::sort(spans_, in_order);
     const std::uint64_t size = input_.bytes.size();
     std::uint64_t end = 0;
-    for (const Extent& extent : extents_) {
-      if (extent.begin != end) {
-        fail(ErrorCode::bad_checkpoint, "{} {} the tensor before it", quote(extent.name),
-             extent.begin < end ? "overlaps" : "leaves a gap after");
+    for (const Span& span : spans_) {
+      if (span.begin != end) {
+        fail(ErrorCode::bad_checkpoint, "{} {} the tensor before it", quote(span.name),
+             span.begin < end ? "overlaps" : "leaves a gap after");
       }
-      end = extent.end;
+      end = span.end;
       if (data_start_ + end > size) {
         fail(ErrorCode::bad_checkpoint,
              "{} ends at byte {} but the file has {}. Is the download incomplete?",
-             quote(extent.name), with_commas(data_start_ + end), with_commas(size));
+             quote(span.name), with_commas(data_start_ + end), with_commas(size));
       }
     }
     if (data_start_ + end != size) {
@@ -205,8 +204,8 @@ class Header {
   const Input& input_;
   std::uint64_t data_start_;
   Contents contents_;
-  std::vector<Extent> extents_;
-  /// Where each name is in extents_ and among the entries, while the header is parsed.
+  std::vector<Span> spans_;
+  /// Where each name is in spans_ and among the entries, while the header is parsed.
   boost::unordered_flat_map<std::string_view, std::uint32_t, std::hash<std::string_view>> places_;
   Shape shape_;
   Shape offsets_;

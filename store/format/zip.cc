@@ -149,6 +149,26 @@ class Directory {
             .is_encrypted = is_encrypted};
   }
 
+  /// Each member's data is found through its own header, which on a network mount is a round trip.
+  /// So this has those of the next `count` read at once, from where they lie if members are in
+  /// order.
+  void expect_headers(std::uint64_t first, std::uint64_t count, std::uint64_t start) const {
+    constexpr std::uint64_t kFixedBytes = 30;
+    constexpr std::uint64_t kMostExtraBytes = 128;  // Padding, zip64 sizes and a data descriptor.
+    constexpr std::uint64_t kReadAheadBytes = 16 << 10;
+    zip_stat_t stat;
+    for (std::uint64_t i = 0, hinted = 0; i < count; ++i) {
+      if (zip_stat_index(zip_.get(), first + i, ZIP_FL_ENC_RAW, &stat) != 0) return;
+      const std::uint64_t header = kFixedBytes + std::string_view(stat.name).size();
+      if (start >= hinted) {
+        const std::uint64_t size = std::max(header + (i + 3) * kMostExtraBytes, kReadAheadBytes);
+        archive_.expect(start, size);
+        hinted = start + size - (i + 3) * kMostExtraBytes;
+      }
+      start += header + stat.comp_size;
+    }
+  }
+
  private:
   /// Where a member's data starts. libzip has no call for this, so it is asked for the member's
   /// first byte, and the position that it reads from is noted.
@@ -268,8 +288,14 @@ Zip::Zip(const Region& archive) : members_(std::make_shared<std::vector<ZipMembe
   trailing_ = archive.from(std::min(last.end, archive.size()));
   check_limit(directory.size(), kMaxZipMembers, "zip members");
   members_->reserve(directory.size());
+  std::uint64_t next_header = 0;
   for (std::uint64_t index = 0; index < directory.size(); ++index) {
+    constexpr std::uint64_t kHeadersAtOnce = 64;
+    if (index % kHeadersAtOnce == 0) directory.expect_headers(index, kHeadersAtOnce, next_header);
     ZipMember member = directory.member(index);
+    if (member.packed.size() > 0) {
+      next_header = member.packed.offset() - archive.offset() + member.packed.size();
+    }
     if (!member.name.ends_with('/')) by_name_.push_back(&members_->emplace_back(std::move(member)));
   }
   std::ranges::stable_sort(by_name_, {}, &ZipMember::name);

@@ -10,6 +10,8 @@ constexpr std::size_t kMaxReads = 32;
 constexpr double kBeyondOneHead = 400e6;
 /// How much faster twice the depth must be.
 constexpr double kWorthwhile = 1.15;
+/// Over less time, the rate is mostly noise.
+constexpr std::chrono::milliseconds kShortestTrial{100};
 /// Storage gets busier and idler, so after this many trials the depth is found again.
 constexpr int kRestingTrials = 32;
 
@@ -25,12 +27,16 @@ bool Depth::admits(std::size_t reads, std::uint64_t bytes) const {
 
 void Depth::note_read(std::uint64_t bytes, Clock::time_point began, Clock::time_point ended,
                       bool is_backlogged) {
-  if (rate(bytes, ended - began) > kBeyondOneHead) is_parallel_ = true;
+  if (rate(bytes, ended - began) > kBeyondOneHead) {
+    // One read at a time would leave fast storage idle between them.
+    is_parallel_ = true;
+    bytes_ = std::max(bytes_, std::min(2 * least_, most_));
+  }
   if (!is_parallel_) return;
   if (trial_began_ == Clock::time_point()) trial_began_ = began;
   trial_bytes_ += bytes;
   if (began >= trial_began_) trial_own_bytes_ += bytes;
-  if (is_backlogged && trial_own_bytes_ < bytes_) return;
+  if (is_backlogged && (trial_own_bytes_ < bytes_ || ended - trial_began_ < kShortestTrial)) return;
   // With nothing waiting, the rate was the readers' and says nothing of the device.
   if (is_backlogged) judge(rate(trial_bytes_, ended - trial_began_));
   trial_began_ = is_backlogged ? ended : Clock::time_point();
@@ -45,7 +51,8 @@ void Depth::judge(double rate) {
     rate_below_ = rate;
     bytes_ *= 2;
   } else {
-    if (!has_gained) bytes_ /= 2;
+    // Depth that neither gains nor loses stays, since it evens out the gaps between reads.
+    if (rate * kWorthwhile < rate_below_) bytes_ /= 2;
     rate_below_ = 0;
     trials_to_rest_ = kRestingTrials;
   }

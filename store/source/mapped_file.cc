@@ -54,10 +54,11 @@ bool has_writer(const Fd& file) {
 /// Whether this process owns the file, or may act as if it did: only then can it set O_NOATIME.
 bool is_own(const Fd& file) { return fcntl(file.get(), F_SETFL, O_NOATIME) == 0; }
 
-/// The file's stamp, taken at a moment after which any write must alter it.
+/// The file's stamp, taken at a moment after which any write must alter it. FileTable has just
+/// asked the server.
 FileStamp settled_stamp(const Fd& file, const std::string& path) {
   for (int tries = 0; tries < 20; ++tries) {
-    const FileStamp stamp = stamp_of(file, Ask::server);
+    const FileStamp stamp = stamp_of(file, Ask::cache);
     // File times may advance only with the kernel's tick, so a write in this tick would not show.
     timespec tick{};
     clock_gettime(CLOCK_REALTIME_COARSE, &tick);

@@ -91,7 +91,7 @@ std::uint64_t Staging::lead(const MappedFile& file) const {
   const Lock lock(mutex_);
   const auto found = devices_.find(file.stamp().device);
   const auto device = found == devices_.end() ? nullptr : found->second.lock();
-  return (device ? device->depth.bytes() : read_bytes_) + read_bytes_;
+  return std::min((device ? 2 * device->depth.bytes() : read_bytes_) + read_bytes_, limit_ * 3 / 4);
 }
 
 bool Staging::has(const MappedFile& file, std::uint64_t offset) const {
@@ -162,7 +162,10 @@ Staging::Read Staging::next_read(Device& device) {
   const auto& [weak, offset] = device.queue.front();
   const std::shared_ptr<Area> area = weak.lock();
   Read read{File(area->file), area, {offset, offset}};
-  for (; read.pages.size() < read_bytes_ && read.area->is_queued(read.pages.end);
+  // With no round trip to hide, several smaller reads keep the device and the decoders busier.
+  const bool is_fast = device.kind == StorageKind::near && device.depth.bytes() > read_bytes_;
+  const std::uint64_t most = is_fast ? read_bytes_ / 4 : read_bytes_;
+  for (; read.pages.size() < most && read.area->is_queued(read.pages.end);
        read.pages.end += kHugePage) {
     Page& page = read.area->pages[read.pages.end];
     page.state = Page::State::reading;
