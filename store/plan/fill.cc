@@ -113,8 +113,7 @@ void fill_box(const Plan& plan, const Box& box, Bytes file, std::byte* out) {
   const DTypeInfo& type = info(entry.dtype);
   const Layout layout(entry, box);
   const Layout::Loop row = layout.loops.back();
-  constexpr std::int64_t kShortRow = 32;  // Shorter rows are cheaper to gather, then convert.
-  if (type.block_length > 1 || (is_plain(plan) && row.stride == 1 && row.count >= kShortRow)) {
+  if (type.block_length > 1 || (is_plain(plan) && row.stride == 1)) {
     return layout.for_each_offset(1, [&](std::int64_t start) {
       convert_run(entry.dtype, file.data() + entry.offset, start, row, plan.dtype, out);
       out += byte_size(plan.dtype, row.count);

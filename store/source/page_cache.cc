@@ -51,8 +51,14 @@ void bring_in(Files files, std::span<const FileRange> ranges, std::span<const Fi
   const bool needs_hints = !has_huge_faults(*files[steps[0].file], steps[0].extent);
   std::size_t hinted = 0;
   std::uint64_t lead = 0;
+  std::pair<std::uint32_t, Fd> own;
   const auto hint = [&](const FileRange& step) {
-    if (needs_hints) files[step.file]->start_reading(step.extent);
+    // On a descriptor that has had faults, FUSE takes a hint for read-ahead, and drops it when
+    // busy.
+    if (needs_hints && (!own.second || own.first != step.file)) {
+      own = {step.file, files[step.file]->descriptor().reopen()};
+    }
+    if (needs_hints) MappedFile::start_reading(own.second, step.extent);
     lead += step.extent.size();
   };
   for (const auto& [number, extent] : std::span(steps).first(awaited)) {

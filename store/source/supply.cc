@@ -107,15 +107,11 @@ void Supply::finish(std::span<const FileRange> ahead) {
 }
 
 void Supply::fill(const Piece& piece, std::byte* out) const {
-  const Pages* mapped = nullptr;
   for (std::size_t i = 0; i < piece.parts.size(); ++i) {
     const Part& part = piece.parts[i];
     const Pages* pages = piece.sources[i].get();
     const MappedFile& file = *files_[part.plan->entry->file];
     const bool is_staged = pages != nullptr && pages->pin;
-    if (pages != nullptr && !is_staged && std::exchange(mapped, pages) != pages) {
-      file.mapping().populate(pages->range.extent.begin, pages->range.extent.end);
-    }
     tensord::fill(part, is_staged ? pages->pin->bytes() : file.bytes(),
                   out + (part.offset - piece.parts[0].offset));
     if (file.has_faulted()) file.fail_reading();
