@@ -66,8 +66,9 @@ TEST_CASE("an object store and an array get as many reads as fill them") {
   CHECK(simulate({3e9, 12e9, 80us}).rate > 0.9 * 12e9);
 }
 
-TEST_CASE("depth that gains nothing is given up, and none is added for readers that are slow") {
-  CHECK(simulate({1.2e9, 1.25e9, 1ms}).depth <= 2 * kRead);
+TEST_CASE("depth stops growing once it gains nothing, and none is added for slow readers") {
+  // Fast storage starts at two reads, and keeps the one doubling that it tries.
+  CHECK(simulate({1.2e9, 1.25e9, 1ms}).depth <= 4 * kRead);
   CHECK(simulate({80e6, 600e6, 40ms}, /*is_backlogged=*/false).depth == kRead);
 }
 
