@@ -28,7 +28,7 @@ ARCHITECTURES = {name: set() for name in UNCONVERTED.split()} | {
     "qwen3_moe": FUSED_EXPERTS,
     "deepseek_v3": FUSED_EXPERTS,
     "hy_v3": FUSED_EXPERTS,
-    "nomic_bert": {ops.OwnedBytes},
+    "nomic_bert": {ops.Chunk},
     "sarvam_moe": {ops.Split},
     "qwen3_vl_moe": {ops.Transpose},
     "kimi_k25": {ops.PermuteForRope},
