@@ -5,6 +5,7 @@
 
 #include <set>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "client/link.h"
@@ -23,7 +24,9 @@ struct Receipt {
   /// Has the daemon compute the digest for the copy that it has opened. No tensor is sent.
   std::string digest_at(Link& link, const v1::OpenReply& opened, const Poll& poll) const;
 
-  auto operator<=>(const Receipt&) const = default;
+  bool operator<(const Receipt& other) const {
+    return std::tie(request, bytes, digest) < std::tie(other.request, other.bytes, other.digest);
+  }
 };
 
 /// The receipts for all that a node has fetched of one checkpoint. Not thread-safe.

@@ -121,7 +121,7 @@ std::vector<Target*> FileSnapshot::joining_other_reads(const ReadRequest& reques
     const auto [file, extent] = range_of(target->parts()[0]);
     return resources_.staging->has(*files()[file], extent.begin);
   };
-  std::ranges::rotate(targets, std::ranges::find_if(targets, is_staged));
+  std::rotate(targets.begin(), std::ranges::find_if(targets, is_staged), targets.end());
   return targets;
 }
 

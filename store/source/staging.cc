@@ -56,10 +56,6 @@ struct Staging::Area {
     const auto page = pages.find(offset);
     return page != pages.end() && page->second.state == Page::State::queued;
   }
-
-  auto range(Extent extent) {
-    return std::ranges::subrange(pages.lower_bound(extent.begin), pages.lower_bound(extent.end));
-  }
 };
 
 Staging::Pin::Pin(std::shared_ptr<Staging> staging, std::shared_ptr<Area> area, Extent pages)
@@ -74,10 +70,12 @@ Bytes Staging::Pin::bytes() const { return {area_->memory.get(), file_->bytes().
 
 bool Staging::Pin::has_arrived(std::chrono::milliseconds patience) const {
   const auto is_done = [&] {
-    return std::ranges::all_of(area_->range(pages_), [&](const auto& page) {
-      if (page.second.state == Page::State::failed) std::rethrow_exception(area_->failure);
-      return page.second.state == Page::State::arrived;
-    });
+    for (std::uint64_t offset = pages_.begin; offset < pages_.end; offset += kHugePage) {
+      const Page::State state = area_->pages.at(offset).state;
+      if (state == Page::State::failed) std::rethrow_exception(area_->failure);
+      if (state != Page::State::arrived) return false;
+    }
+    return true;
   };
   Lock lock(staging_->mutex_);
   return patience.count() == 0 ? is_done() : area_->read_ended.wait_for(lock, patience, is_done);
@@ -197,8 +195,8 @@ void Staging::dispatch(const std::shared_ptr<Device>& device) {
 void Staging::settle(const Read& read, const std::exception_ptr& failure) {
   Area& area = *read.area;
   if (failure) area.failure = failure;
-  for (auto& [offset, page] : area.range(read.pages)) {
-    page.state = failure ? Page::State::failed : Page::State::arrived;
+  for (std::uint64_t offset = read.pages.begin; offset < read.pages.end; offset += kHugePage) {
+    area.pages.at(offset).state = failure ? Page::State::failed : Page::State::arrived;
   }
   release(area, read.pages);
   area.read_ended.notify_all();

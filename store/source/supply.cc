@@ -99,7 +99,7 @@ void Supply::start() {
 }
 
 void Supply::finish(std::span<const FileRange> ahead) {
-  release(std::move(last_));
+  release(std::exchange(last_, nullptr));
   for (const auto& [file, extent] : ahead) {
     if (!staging_.make_room(extent.size())) break;
     if (auto pin = staging_.pin(files_[file], extent)) staging_.linger(std::move(pin));
@@ -122,14 +122,14 @@ void Supply::retire(Piece piece) {
   for (std::size_t i = 0; i < piece.parts.size(); ++i) {
     const Part& part = piece.parts[i];
     if (piece.sources[i]) {
-      release(std::move(piece.sources[i]));
+      release(std::exchange(piece.sources[i], nullptr));
     } else {
       unmap_later({part.plan->entry->file, source_extent(part)});
     }
   }
 }
 
-void Supply::release(std::shared_ptr<const Pages> pages) {
+void Supply::release(const std::shared_ptr<const Pages>& pages) {
   if (pages.use_count() != 1) return;
   retired_bytes_ += pages->new_bytes;
   pages->pin ? staging_.linger(pages->pin) : unmap_later(pages->range);

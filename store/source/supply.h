@@ -58,7 +58,7 @@ class Supply {
  private:
   std::shared_ptr<const Pages> pages_for(const Part& part);
   bool is_cold(const FileRange& range);
-  void release(std::shared_ptr<const Pages> pages);
+  void release(const std::shared_ptr<const Pages>& pages);
   void unmap_later(const FileRange& range);
   void unmap_retired();
 

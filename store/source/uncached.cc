@@ -74,7 +74,9 @@ StorageKind probe_storage(const MappedFile& file, std::uint64_t offset) {
   Stream first(file);
   // This one may include a seek. Each later test is made twice, since a busy host can delay one.
   if (!is_slow(first)) return StorageKind::near;
-  if (is_slow(first) && is_slow(first)) return StorageKind::distant;
+  int slow_reads = 0;
+  while (slow_reads < 2 && is_slow(first)) ++slow_reads;
+  if (slow_reads == 2) return StorageKind::distant;
   for (int tries = 0; tries < 2; ++tries) {
     if (Stream fresh(file); !is_slow(fresh)) return StorageKind::near;
   }
