@@ -1,12 +1,27 @@
 #include "tensord/client.h"
 
+#include <charconv>
+#include <cmath>
 #include <cstdlib>
 
 #include "client/checkpoint_state.h"
+#include "client/naming.h"
+#include "store/base/fail.h"
 #include "store/base/text.h"
 
 namespace tensord {
 namespace {
+
+std::chrono::milliseconds parse_wait(std::string_view text) {
+  double seconds = -1;
+  const char* end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, seconds).ptr != end || !(seconds >= 0)) {
+    fail(ErrorCode::invalid_argument, "TENSORD_WAIT is a number of seconds, such as 30, not {}",
+         quote(text));
+  }
+  constexpr double kDecades = 1e9;
+  return std::chrono::milliseconds(std::llround(std::min(seconds, kDecades) * 1000));
+}
 
 ConnectOptions with_environment(ConnectOptions options) {
   const auto fill = [](std::string& value, const char* variable) {
@@ -18,13 +33,21 @@ ConnectOptions with_environment(ConnectOptions options) {
   fill(options.tls_ca, "TENSORD_TLS_CA");
   fill(options.tls_cert, "TENSORD_TLS_CERT");
   fill(options.tls_key, "TENSORD_TLS_KEY");
+  std::string wait;
+  fill(wait, "TENSORD_WAIT");
+  if (!options.wait && !wait.empty()) options.wait = parse_wait(trim(wait));
   return options;
 }
 
-v1::CheckpointRef reference(const std::string& checkpoint) {
-  v1::CheckpointRef request;
-  request.set_checkpoint(as_utf8(checkpoint));
-  return request;
+template <typename Reply, typename Request>
+Reply ask_about(Link& link, Method method, Request request, const std::string& checkpoint,
+                const CallOptions& call) {
+  Reply reply;
+  with_daemons_name(checkpoint, [&](const std::string& name) {
+    request.set_checkpoint(name);
+    reply = link.ask<Reply>(method, request, call);
+  });
+  return reply;
 }
 
 }  // namespace
@@ -39,10 +62,14 @@ const ConnectOptions& Client::options() const { return link_->options(); }
 
 Checkpoint Client::open(const std::string& checkpoint, const OpenOptions& options) const {
   v1::OpenRequest request;
-  request.set_checkpoint(as_utf8(checkpoint));
   request.set_version(checked_text(options.version));
   request.set_variant(checked_text(options.variant));
-  return Checkpoint(std::make_shared<Checkpoint::State>(link_, link_->hold(request, options.call)));
+  std::shared_ptr<Hold> hold;
+  with_daemons_name(checkpoint, [&](const std::string& name) {
+    request.set_checkpoint(name);
+    hold = link_->hold(request, options.call);
+  });
+  return Checkpoint(std::make_shared<Checkpoint::State>(link_, std::move(hold)));
 }
 
 std::vector<std::string> Client::checkpoints(const CallOptions& call) const {
@@ -61,7 +88,8 @@ std::vector<LoadedFile> Client::files(const CallOptions& call) const {
                      file.tensors(),
                      file.resident(),
                      file.decoded(),
-                     file.clients()});
+                     file.clients(),
+                     file.hub_id()});
     }
   });
   return all;
@@ -77,18 +105,18 @@ std::vector<Statistic> Client::stats(const CallOptions& call) const {
 Checkpoint Client::load(const std::string& checkpoint, const std::string& alias,
                         const CallOptions& call) const {
   v1::LoadRequest request;
-  request.set_checkpoint(as_utf8(checkpoint));
   request.set_alias(checked_text(alias));
-  const auto reply = link_->ask<v1::OpenReply>(Method::load, request, call);
+  const auto reply = ask_about<v1::OpenReply>(*link_, Method::load, request, checkpoint, call);
   return open(reply.checkpoint(), {.call = call});
 }
 
 std::uint64_t Client::unload(const std::string& checkpoint, const CallOptions& call) const {
-  return link_->ask<v1::Freed>(Method::unload, reference(checkpoint), call).bytes();
+  return ask_about<v1::Freed>(*link_, Method::unload, v1::CheckpointRef(), checkpoint, call)
+      .bytes();
 }
 
 std::uint64_t Client::evict(const std::string& checkpoint, const CallOptions& call) const {
-  return link_->ask<v1::Freed>(Method::evict, reference(checkpoint), call).bytes();
+  return ask_about<v1::Freed>(*link_, Method::evict, v1::CheckpointRef(), checkpoint, call).bytes();
 }
 
 std::vector<ClientInfo> Client::clients(const CallOptions& call) const {

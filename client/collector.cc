@@ -41,11 +41,10 @@ std::vector<Tensor> Collector::finish() {
 
 void Collector::add(TensorInfo tensor, std::shared_ptr<std::byte> data) {
   tensors_.emplace_back(std::move(tensor.name), tensor.dtype, std::move(tensor.shape),
-                        std::move(data), read_only_);
+                        std::move(data), options_.read_only);
 }
 
 void Collector::map(const v1::FetchReply& reply, const Payload& payload) {
-  const Mapper::Options options{read_only_, /*is_alone=*/reply.tensors_size() == 1};
   for (const Header& header : reply.tensors()) {
     TensorInfo tensor = describe(header);
     const std::uint64_t size = tensor.bytes();
@@ -59,7 +58,7 @@ void Collector::map(const v1::FetchReply& reply, const Payload& payload) {
     }
     const auto& segment = reply.segments(static_cast<int>(place));
     add(std::move(tensor), mapper_->map({payload.descriptors[place], segment.id(), segment.size()},
-                                        header.offset(), size, options));
+                                        header.offset(), size, options_));
   }
 }
 

@@ -13,8 +13,8 @@ TensorInfo describe(const v1::FetchReply::Header& header);
 /// process, and otherwise receives their bytes into private memory.
 class Collector {
  public:
-  Collector(Link& link, bool read_only)
-      : mapper_(link.shares_memory() ? &link.mapper() : nullptr), read_only_(read_only) {}
+  Collector(Link& link, Mapper::Options options)
+      : mapper_(link.shares_memory() ? &link.mapper() : nullptr), options_(options) {}
 
   void take(const v1::FetchReply& reply, const Payload& payload) {
     mapper_ != nullptr ? map(reply, payload) : receive(reply, payload);
@@ -28,7 +28,7 @@ class Collector {
   void receive(const v1::FetchReply& reply, const Payload& payload);
 
   Mapper* const mapper_;
-  const bool read_only_;
+  const Mapper::Options options_;
   Receiver receiver_;
   std::vector<Tensor> tensors_;
 };

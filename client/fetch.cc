@@ -33,7 +33,8 @@ void report(const Checkpoint::State& state, const std::vector<Skipped>& skipped,
 std::vector<Tensor> fetch(Checkpoint::State& state, v1::FetchRequest& request,
                           const BatchOptions& options) {
   request.set_narrow(true);
-  Collector collector(*state.link, options.read_only);
+  const bool is_alone = request.use() != v1::FetchRequest::BATCH;
+  Collector collector(*state.link, {options.read_only, is_alone});
   const std::vector<Skipped> skipped =
       call_fetch(state, request, options.call, std::bind_front(&Collector::take, &collector));
   std::vector<Tensor> tensors = collector.finish();
@@ -43,6 +44,15 @@ std::vector<Tensor> fetch(Checkpoint::State& state, v1::FetchRequest& request,
   }
   report(state, skipped, options.on_skipped);
   return tensors;
+}
+
+Tensor fetch_one(Checkpoint::State& state, const Request& wanted, const GetOptions& options) {
+  auto request = about<v1::FetchRequest>(state.opened);
+  if (!options.version.empty()) request.set_version(checked_text(options.version));
+  write(wanted, *request.add_items());
+  const bool is_whole = wanted.slice.empty() && !wanted.shard && !wanted.derived;
+  request.set_use(is_whole ? v1::FetchRequest::RUN : v1::FetchRequest::LOOKUP);
+  return std::move(fetch(state, request, {options.read_only, options.call})[0]);
 }
 
 v1::FetchRequest filtered(const Checkpoint::State& state, const Filter& filter) {
@@ -65,12 +75,11 @@ std::string describe_skipped(const std::string& checkpoint, const std::vector<Sk
 }
 
 Tensor Checkpoint::get(const std::string& name, const GetOptions& options) const {
-  auto request = about<v1::FetchRequest>(state_->opened);
-  if (!options.version.empty()) request.set_version(checked_text(options.version));
-  write({name, options.dtype, options.slice, options.shard}, *request.add_items());
-  const bool is_whole = options.slice.empty() && !options.shard;
-  request.set_use(is_whole ? v1::FetchRequest::RUN : v1::FetchRequest::LOOKUP);
-  return std::move(fetch(*state_, request, {options.read_only, options.call})[0]);
+  return fetch_one(*state_, {name, options.dtype, options.slice, options.shard}, options);
+}
+
+Tensor Checkpoint::get(const Derived& derived, const GetOptions& options) const {
+  return fetch_one(*state_, {"", options.dtype, options.slice, options.shard, derived}, options);
 }
 
 std::vector<Tensor> Checkpoint::get_many(std::span<const Request> requests,

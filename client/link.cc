@@ -52,7 +52,7 @@ std::unique_ptr<Lease> Transport::lease(const std::string& request, const Poll& 
     Mapping mapping;
   };
   auto lease = std::make_unique<Mapped>();
-  call(Method::open, request, poll, [&](std::string_view message, const Payload& payload) {
+  call(Method::open, request, nullptr, poll, [&](std::string_view message, const Payload& payload) {
     for (const Fd& file : payload.descriptors) {
       lease->mapping = Mapping(file.get(), 0, 1, Mapping::Access::read);
     }
@@ -102,6 +102,7 @@ void Link::retrying(const CallOptions& options, const OnReply& on_reply, const A
       options.on_wait();
     }
   };
+  const auto wait = options_.wait.value_or(std::chrono::milliseconds(0));
   bool has_replied = false;
   const OnReply note_reply = [&](std::string_view message, const Payload& payload) {
     has_replied = true;
@@ -114,17 +115,17 @@ void Link::retrying(const CallOptions& options, const OnReply& on_reply, const A
     try {
       return attempt(*session().transport, poll, note_reply);
     } catch (const Disconnected&) {
-      if (has_replied || (tries > 1 && Clock::now() - start >= options_.wait)) throw;
+      if (has_replied || (tries > 1 && Clock::now() - start >= wait)) throw;
     }
     if (tries > 1) std::this_thread::sleep_for(kPollInterval);
   }
 }
 
-void Link::exchange(Method method, const Message& request, const CallOptions& options,
-                    const OnReply& on_reply) {
+void Link::exchange(Method method, const Message& request, const Fd* file,
+                    const CallOptions& options, const OnReply& on_reply) {
   const std::string bytes = serialise(request);
   retrying(options, on_reply, [&](Transport& transport, const Poll& poll, const OnReply& handle) {
-    transport.call(method, bytes, poll, handle);
+    transport.call(method, bytes, file, poll, handle);
   });
 }
 

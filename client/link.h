@@ -44,9 +44,9 @@ class Link {
 
   template <typename Reply, typename Handle>
   void call_with_payload(Method method, const Message& request, const CallOptions& options,
-                         const Handle& handle) {
+                         const Handle& handle, const Fd* file = nullptr) {
     Reply reply;
-    exchange(method, request, options, [&](std::string_view message, const Payload& payload) {
+    exchange(method, request, file, options, [&](std::string_view message, const Payload& payload) {
       parse(message, reply);
       handle(reply, payload);
     });
@@ -85,7 +85,7 @@ class Link {
   using Attempt = std::function<void(Transport&, const Poll&, const OnReply&)>;
 
   Session& session();
-  void exchange(Method method, const Message& request, const CallOptions& options,
+  void exchange(Method method, const Message& request, const Fd* file, const CallOptions& options,
                 const OnReply& on_reply);
   void retrying(const CallOptions& options, const OnReply& on_reply, const Attempt& attempt);
 

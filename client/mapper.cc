@@ -2,8 +2,10 @@
 
 #include <unistd.h>
 
+#include <optional>
 #include <utility>
 
+#include "client/shared_range.h"
 #include "store/base/fail.h"
 #include "store/os/mapping.h"
 
@@ -29,6 +31,7 @@ std::shared_ptr<std::byte> copy(const Fd& file, std::uint64_t offset, std::uint6
 /// One mapping, with the ranges of it that have been handed out. Its tensors keep it alive.
 struct Mapper::View : std::enable_shared_from_this<View> {
   ~View() {
+    range.reset();
     mapping = {};
     if (on_release) on_release();
   }
@@ -59,6 +62,7 @@ struct Mapper::View : std::enable_shared_from_this<View> {
   }
 
   Mapping mapping;
+  std::optional<SharedRange> range;
   bool read_only = false;
   std::function<void()> on_release;
   std::shared_ptr<const void> counted_in;
@@ -75,6 +79,7 @@ std::shared_ptr<Mapper::View> Mapper::make_view(const Fd& file, std::uint64_t of
   auto view = std::make_shared<View>();
   view->mapping = Mapping(file.get(), offset, size,
                           read_only ? Mapping::Access::read : Mapping::Access::copy_on_write);
+  view->range.emplace(view->mapping.bytes());
   view->read_only = read_only;
   view->on_release = on_release_;
   return view;

@@ -1,6 +1,7 @@
 #include "tensord/var_builder.h"
 
 #include <mutex>
+#include <numeric>
 #include <set>
 #include <unordered_set>
 
@@ -11,16 +12,27 @@
 namespace tensord {
 namespace {
 
+/// The variables that stand for stored tensors: its parts, or itself.
+std::span<const Variable> stored_of(const Variable& variable) {
+  return variable.parts.empty() ? std::span(&variable, 1) : std::span(variable.parts);
+}
+
 /// The request for `variable`, once its shape is known to be right.
 Request checked_request(const Checkpoint& checkpoint, const Variable& variable,
                         const CallOptions& call) {
-  const Shape& stored = checkpoint.info(variable.stored_name, call).shape;
-  if (stored != variable.shape) {
-    fail(ErrorCode::invalid_argument, "{}: {} has the shape {}, but the model expects {}",
-         printable(checkpoint.path()), quote(variable.stored_name), shape_text(stored),
-         shape_text(variable.shape));
+  std::vector<Derived> inputs;
+  for (const Variable& part : stored_of(variable)) {
+    const Shape& stored = checkpoint.info(part.stored_name, call).shape;
+    if (stored != part.shape) {
+      fail(ErrorCode::invalid_argument, "{}: {} has the shape {}, but the model expects {}",
+           printable(checkpoint.path()), quote(part.stored_name), shape_text(stored),
+           shape_text(part.shape));
+    }
+    inputs.emplace_back(part.stored_name);
   }
-  return {variable.stored_name, variable.dtype, {}, variable.shard};
+  Request request{variable.stored_name, variable.dtype, {}, variable.shard};
+  if (!variable.parts.empty()) request.derived = Derived::concat(inputs, variable.dim);
+  return request;
 }
 
 Selection selection_of(const Variable& variable) {
@@ -83,16 +95,56 @@ bool VarBuilder::contains(std::string_view name) const {
 
 Tensor VarBuilder::get(std::string_view name, const Shape& shape,
                        const std::optional<Shard>& shard) const {
-  const Variable variable{path(name), stored_name(path(name)), dtype_, shape, shard};
+  return get({path(name), stored_name(path(name)), dtype_, shape, shard});
+}
+
+Tensor VarBuilder::get_fused(const std::vector<std::pair<std::string, Shape>>& parts,
+                             std::int64_t dim, std::optional<Shard> shard) const {
+  if (parts.empty())
+    fail(ErrorCode::invalid_argument, "{}: there is nothing to fuse", quote(prefix_));
+  const Shape& first = parts[0].second;
+  const std::int64_t rank = std::ssize(first);
+  Variable fused{.path = "",
+                 .stored_name = "",
+                 .dtype = dtype_,
+                 .shape = first,
+                 .dim = dim < 0 ? dim + rank : dim};
+  Shape sections;
+  for (const auto& [name, shape] : parts) {
+    element_count(shape);
+    const bool has_dim = fused.dim >= 0 && fused.dim < rank && std::ssize(shape) == rank;
+    if (has_dim) fused.shape[fused.dim] = sections.emplace_back(shape[fused.dim]);
+    if (!has_dim || fused.shape != shape) {
+      fail(ErrorCode::invalid_argument,
+           "{}: the shapes {} and {} cannot be fused along dimension {}", quote(path(name)),
+           shape_text(first), shape_text(shape), dim);
+    }
+    const char* plus = fused.parts.empty() ? "" : "+";
+    fused.parts.push_back({path(name), stored_name(path(name)), dtype_, shape});
+    fused.path += plus + fused.parts.back().path;
+    fused.stored_name += plus + fused.parts.back().stored_name;
+  }
+  fused.shape[fused.dim] = std::reduce(sections.begin(), sections.end());
+  if (shard && shard->sections.empty() &&
+      (shard->dim == fused.dim || shard->dim == fused.dim - rank)) {
+    shard->sections = sections;
+  }
+  fused.shard = std::move(shard);
+  return get(fused);
+}
+
+Tensor VarBuilder::get(const Variable& variable) const {
   const Selection selection = selection_of(variable);
   if (const std::lock_guard lock(record_->mutex);
-      record_->recorded.emplace(variable.path, variable.stored_name, dtype_, shape, selection.key())
+      record_->recorded
+          .emplace(variable.path, variable.stored_name, dtype_, variable.shape, selection.key())
           .second) {
     record_->variables.push_back(variable);
   }
   const std::optional<Checkpoint>& checkpoint = record_->checkpoint;
   if (!checkpoint) return Tensor::zeros(variable.stored_name, dtype_, selection.shape());
   const Request request = checked_request(*checkpoint, variable, {});
+  if (request.derived) return std::move(checkpoint->get_many({&request, 1})[0]);
   return checkpoint->get(request.name, {.dtype = request.dtype, .shard = request.shard});
 }
 
@@ -104,13 +156,15 @@ std::vector<Variable> VarBuilder::variables() const {
 Comparison VarBuilder::compare(const Checkpoint& checkpoint) const {
   Comparison comparison;
   std::unordered_set<std::string> used;
-  for (const Variable& variable : variables()) {
-    const std::string& name = variable.stored_name;
-    if (!used.insert(name).second) continue;
-    if (!checkpoint.contains(name)) {
-      comparison.missing.push_back(name);
-    } else if (checkpoint.info(name).shape != variable.shape) {
-      comparison.wrong_shape.push_back(name);
+  for (const Variable& whole : variables()) {
+    for (const Variable& variable : stored_of(whole)) {
+      const std::string& name = variable.stored_name;
+      if (!used.insert(name).second) continue;
+      if (!checkpoint.contains(name)) {
+        comparison.missing.push_back(name);
+      } else if (checkpoint.info(name).shape != variable.shape) {
+        comparison.wrong_shape.push_back(name);
+      }
     }
   }
   for (const TensorInfo& tensor : checkpoint.tensors()) {

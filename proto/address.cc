@@ -1,6 +1,7 @@
 #include "proto/address.h"
 
 #include <arpa/inet.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -25,6 +26,29 @@ std::vector<std::filesystem::path> user_sockets() {
   if (geteuid() == 0) paths.emplace_back(kSystemSocket);
   paths.emplace_back(fmt::format("/tmp/tensord-{}/tensord.sock", geteuid()));
   return paths;
+}
+
+std::vector<std::filesystem::path> on_demand_sockets() {
+  std::vector<std::filesystem::path> paths = user_sockets();
+  std::erase(paths, kSystemSocket);
+  for (std::filesystem::path& path : paths) path.replace_filename(kOnDemandSocket);
+  return paths;
+}
+
+std::filesystem::path claim_socket_folder(const std::vector<std::filesystem::path>& sockets) {
+  for (const std::filesystem::path& path : sockets) {
+    const std::filesystem::path folder = path.parent_path();
+    struct stat status {};
+    mkdir(folder.c_str(), 0700);  // A failure shows in the check that follows.
+    if (lstat(folder.c_str(), &status) == 0 && S_ISDIR(status.st_mode) &&
+        (status.st_uid == geteuid() || path == kSystemSocket) &&
+        access(folder.c_str(), W_OK) == 0) {
+      return path;
+    }
+  }
+  fail(ErrorCode::permission_denied,
+       "cannot make the folder of {}. Set XDG_RUNTIME_DIR, or give the daemon a --socket.",
+       quote(sockets.back().native()));
 }
 
 sockaddr_un socket_address(const std::filesystem::path& path) {

@@ -14,6 +14,13 @@ inline constexpr const char* kSystemSocket = "/run/tensord/tensord.sock";
 /// Where this user's daemon may put its socket when given no flags, best first.
 std::vector<std::filesystem::path> user_sockets();
 
+/// Where the daemon that "tensorctl run" starts may put its socket: beside this user's own.
+inline constexpr const char* kOnDemandSocket = "on-demand.sock";
+std::vector<std::filesystem::path> on_demand_sockets();
+
+/// The first of `sockets` whose folder belongs to this user, or can be made. Throws if none does.
+std::filesystem::path claim_socket_folder(const std::vector<std::filesystem::path>& sockets);
+
 /// Throws if the path is too long for a socket.
 sockaddr_un socket_address(const std::filesystem::path& path);
 

@@ -93,7 +93,11 @@ void check(const Config& config) {
   const auto require = [](bool condition, std::string_view message) {
     if (!condition) fail(ErrorCode::invalid_argument, "{}", message);
   };
-  require(!config.roots.empty() || !config.upstream.endpoint.empty(),
+  require(
+      !config.on_demand || (config.roots.empty() && config.group.empty() && config.listen.empty()),
+      "--on-demand serves every file to this user alone, so it takes no roots, --group or "
+      "--listen");
+  require(config.on_demand || !config.roots.empty() || !config.upstream.endpoint.empty(),
           "name a file or a folder to serve, or an --upstream");
   for (const std::string& address : {config.listen, config.metrics, config.health}) {
     if (!address.empty()) HostPort::parse(address);
@@ -143,6 +147,8 @@ Config parse_command_line(int argc, char** argv) {
   add("--max-connections", config.max_connections, "N",
       "Local connections, and gRPC calls, at once (default: 4096)")
       ->check(CLI::Range(1, 1'000'000));
+  app.add_flag("--on-demand", config.on_demand,
+               "Serve this user every file, and stop after the last worker");
   add("--config", file, "FILE", "A TOML file whose keys are these flags, and \"roots\"")
       ->configurable(false);
 

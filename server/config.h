@@ -18,6 +18,8 @@ struct Preload {
 /// The daemon's flags and config file, checked against each other. An empty string is "not set".
 struct Config {
   std::vector<Root> roots;
+  /// Serves all that the user can read, and stops when it has no workers.
+  bool on_demand = false;
   std::string socket;
   std::string group;
   std::optional<std::uint64_t> cache_size;

@@ -29,6 +29,8 @@ using namespace std::chrono_literals;
 
 constexpr auto kTrimInterval = 100ms;
 constexpr int kTrimsPerSweep = 5;
+/// How long a daemon on demand waits for another worker, such as one that is restarted.
+constexpr auto kLinger = 5s;
 /// How long calls get to end at a stop. One that waits on a hung mount never does.
 constexpr unsigned kGraceSeconds = 3;
 
@@ -50,6 +52,8 @@ StoreOptions store_options(const Config& config) {
     options.sources.push_back(std::make_unique<FileSource>(
         Roots(config.roots, [](const std::string& message) { log(Level::warn, message); })));
   }
+  if (config.on_demand)
+    options.sources.push_back(std::make_unique<FileSource>(Roots::everything()));
   if (!config.upstream.endpoint.empty()) {
     options.sources.push_back(
         make_upstream(config.upstream, std::chrono::seconds(config.upstream_timeout_seconds)));
@@ -140,6 +144,17 @@ class Daemon {
     notify_systemd("READY=1");
   }
 
+  /// Connections are accepted on this thread too, so none can slip in between the look and the
+  /// stop.
+  void stop_if_deserted() {
+    const auto now = std::chrono::steady_clock::now();
+    if (was_busy_ || !local_ || local_->has_connections() ||
+        service_.store().cache.usage().held_bytes > 0) {
+      needed_at_ = now;
+    }
+    if (now - needed_at_ >= kLinger) loop_.stop();
+  }
+
   /// Gives memory back. Nothing here may wait on a disk, so sweeps get threads of their own.
   void tend(int round) {
     try {
@@ -152,6 +167,7 @@ class Daemon {
         // The heap is trimmed once a burst of work has ended.
         const bool is_busy = has_worked_.exchange(false);
         if (std::exchange(was_busy_, is_busy) && !is_busy) malloc_trim(0);
+        if (config_.on_demand) stop_if_deserted();
       }
     } catch (const std::exception& error) {
       log(Level::debug, error.what());  // Out of descriptors or threads. The next round retries.
@@ -166,6 +182,7 @@ class Daemon {
   const std::optional<gid_t> group_;
   std::atomic<bool> has_worked_ = true;
   bool was_busy_ = false;
+  std::chrono::steady_clock::time_point needed_at_;
 
   asio::io_context loop_;
   asio::signal_set signals_{loop_, SIGTERM, SIGINT};

@@ -37,7 +37,12 @@ std::string name_of(const ucred& peer) {
 
 class LocalExchange final : public Exchange {
  public:
-  LocalExchange(int socket, FrameChannel& channel) : socket_(socket), channel_(channel) {}
+  LocalExchange(int socket, FrameChannel& channel, const Frame& call)
+      : socket_(socket), channel_(channel), call_(call) {}
+
+  const Fd* file() const override {
+    return call_.descriptors.empty() ? nullptr : call_.descriptors.data();
+  }
 
   void poll() override {
     // A worker cancels a call by closing its connection.
@@ -61,6 +66,7 @@ class LocalExchange final : public Exchange {
  private:
   int socket_;
   FrameChannel& channel_;
+  const Frame& call_;
   bool is_ended_ = false;
 };
 
@@ -76,16 +82,16 @@ void serve(int socket, Service& service, std::optional<gid_t> group) {
          "uid {} is neither the daemon's user nor in the group that its --group names", peer.uid);
   }
   const Clients::Visit visit(service.clients(), peer.pid, name_of(peer), "unix");
-  const Caller caller{visit.id(), "unix", is_owner, /*shares_memory=*/true};
+  const Caller caller{visit.id(), "unix", is_owner, /*shares_memory=*/true, peer.uid};
 
-  FrameChannel channel(socket, /*accepts_descriptors=*/false);
+  FrameChannel channel(socket, /*most_descriptors=*/1);
   const Poll keep_waiting = [] {};
   while (true) {
     const Frame call = channel.receive(keep_waiting);
     if (call.kind != Frame::Kind::call || call.code >= kMethodNames.size()) {
       fail(ErrorCode::unsupported, "the daemon knows no such call. Is it older than the client?");
     }
-    LocalExchange exchange(socket, channel);
+    LocalExchange exchange(socket, channel, call);
     try {
       service.call(static_cast<Method>(call.code), call.message, caller, exchange);
       if (!exchange.is_ended()) channel.send({Frame::Kind::end}, keep_waiting);
@@ -110,7 +116,7 @@ void serve_connection(int socket, Service& service, std::optional<gid_t> group) 
 void turn_away(int socket, const Error& error) {
   if (fcntl(socket, F_SETFL, O_NONBLOCK) != 0) return;
   try {
-    FrameChannel(socket, false).send(Frame::of(error), [] { throw Disconnected("it is full"); });
+    FrameChannel(socket).send(Frame::of(error), [] { throw Disconnected("it is full"); });
   } catch (const Error&) {
     // The peer is not listening, and learns from the disconnection.
   }

@@ -29,6 +29,11 @@ LocalServer::~LocalServer() {
   closed_.wait(lock, [&] { return sockets_.empty(); });
 }
 
+bool LocalServer::has_connections() {
+  const std::lock_guard lock(mutex_);
+  return !sockets_.empty();
+}
+
 void LocalServer::await_connection() {
   if (!spare_) spare_ = Fd(open("/", O_PATH | O_CLOEXEC));
   acceptor_.async_wait(asio::socket_base::wait_read, [this](boost::system::error_code error) {

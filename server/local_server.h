@@ -24,6 +24,8 @@ class LocalServer {
   /// Disconnects everyone, and waits for their calls to end.
   ~LocalServer();
 
+  bool has_connections();
+
  private:
   void await_connection();
   bool accept_one();

@@ -18,25 +18,16 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// The first default socket whose folder belongs to this user, or can be created.
 fs::path default_path(bool is_for_group) {
-  for (const fs::path& path : user_sockets()) {
-    const fs::path folder = path.parent_path();
-    struct stat status {};
-    mkdir(folder.c_str(), 0700);  // A failure shows in the check that follows.
-    if (lstat(folder.c_str(), &status) == 0 && S_ISDIR(status.st_mode) &&
-        (status.st_uid == geteuid() || path == kSystemSocket) &&
-        access(folder.c_str(), W_OK) == 0) {
-      const mode_t open_mode = (status.st_mode & 07777) | 0011;
-      if (is_for_group && (status.st_mode & 0011) != 0011 &&
-          chmod(folder.c_str(), open_mode) != 0) {
-        fail_system("cannot let --group into " + quote(folder.native()));
-      }
-      return path;
-    }
+  fs::path path = claim_socket_folder(user_sockets());
+  const fs::path folder = path.parent_path();
+  constexpr fs::perms kEnter = fs::perms::group_exec | fs::perms::others_exec;
+  std::error_code error;
+  if (is_for_group && (fs::status(folder).permissions() & kEnter) != kEnter) {
+    fs::permissions(folder, kEnter, fs::perm_options::add, error);
   }
-  fail(ErrorCode::permission_denied, "cannot make the folder of {}. Choose a path with --socket.",
-       quote(user_sockets().back().native()));
+  if (error) fail_system("cannot let --group into " + quote(folder.native()), error.value());
+  return path;
 }
 
 Fd make_socket(int flags) {

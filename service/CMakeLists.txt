@@ -1,3 +1,4 @@
 tensord_folder(service
-  SOURCES checkpoint_calls.cc clients.cc daemon_calls.cc service.cc tensor_calls.cc
+  SOURCES checkpoint_calls.cc clients.cc daemon_calls.cc headers.cc service.cc share_call.cc
+          tensor_calls.cc
   USES tensord_cache tensord_proto)

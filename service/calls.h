@@ -67,6 +67,9 @@ void fetch(Call& call, const v1::FetchRequest& request);
 void digest(Call& call, const v1::DigestRequest& request);
 void warm(Call& call, const v1::FetchRequest& request);
 
+// share_call.cc
+void share(Call& call, const v1::ShareRequest& request);
+
 // checkpoint_calls.cc
 void open(Call& call, const v1::OpenRequest& request);
 void list_tensors(Call& call, const v1::ListTensorsRequest& request);

@@ -1,6 +1,7 @@
 // The calls that show and manage the daemon's state.
 #include "service/calls.h"
 #include "store/base/text.h"
+#include "store/source/hub.h"
 
 namespace tensord {
 namespace {
@@ -20,6 +21,7 @@ void list_files(Call& call, const v1::Empty& /*request*/) {
     const Snapshot& snapshot = *listing.opened.snapshot;
     auto& file = *pages.add(listing.opened.name.size() + 128).add_files();
     file.set_checkpoint(as_utf8(listing.opened.name));
+    file.set_hub_id(as_utf8(hub_id(listing.opened.name)));
     file.set_version(snapshot.version());
     file.set_format(snapshot.index().format());
     for (const std::string& alias : listing.aliases) file.add_aliases(alias);

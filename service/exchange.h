@@ -1,6 +1,8 @@
 // What a front end gives the service: who is calling, and a way to answer.
 #pragma once
 
+#include <sys/types.h>
+
 #include <string>
 #include <vector>
 
@@ -16,6 +18,8 @@ struct Caller {
   bool is_admin = false;
   /// Whether descriptors can be passed to it.
   bool shares_memory = false;
+  /// Known only of a caller that shares memory.
+  uid_t user = 0;
 };
 
 struct Reply {
@@ -31,6 +35,9 @@ struct Reply {
 class Exchange {
  public:
   virtual ~Exchange() = default;
+
+  /// The descriptor that came with the call, or null.
+  virtual const Fd* file() const { return nullptr; }
 
   /// Throws if the caller has gone or given up.
   virtual void poll() = 0;

@@ -11,22 +11,23 @@
 namespace tensord {
 namespace {
 
-/// Counts the fields of a serialised message, and those of the single messages nested in it, such
-/// as a DigestRequest's FetchRequest. It stops where the bytes are malformed, as the parser will.
-std::size_t count_fields(std::string_view bytes, const google::protobuf::Descriptor& type) {
+/// Counts the items of all the lists in a serialised message, however deep, and the fields that are
+/// unknown. It stops where the bytes are malformed, as the parser will.
+std::size_t count_items(std::string_view bytes, const google::protobuf::Descriptor& type) {
   enum WireType { varint = 0, fixed64 = 1, delimited = 2, fixed32 = 5 };
   google::protobuf::io::CodedInputStream input(reinterpret_cast<const std::uint8_t*>(bytes.data()),
                                                static_cast<int>(bytes.size()));
   std::size_t count = 0;
-  for (std::uint32_t tag = 0; (tag = input.ReadTag()) != 0; ++count) {
+  for (std::uint32_t tag = 0; (tag = input.ReadTag()) != 0;) {
     const std::uint32_t wire = tag & 7;
     int size = wire == fixed64 ? 8 : wire == fixed32 ? 4 : 0;
     if (std::uint64_t value = 0; wire == varint && !input.ReadVarint64(&value)) break;
     if ((wire == delimited && !input.ReadVarintSizeAsInt(&size)) || !input.Skip(size)) break;
     const auto* field = type.FindFieldByNumber(static_cast<int>(tag >> 3));
-    if (field != nullptr && field->message_type() != nullptr && !field->is_repeated()) {
+    if (field == nullptr || (field->is_repeated() && !field->is_packable())) ++count;
+    if (field != nullptr && field->message_type() != nullptr) {
       count +=
-          count_fields(bytes.substr(input.CurrentPosition() - size, size), *field->message_type());
+          count_items(bytes.substr(input.CurrentPosition() - size, size), *field->message_type());
     }
   }
   return count;
@@ -35,9 +36,11 @@ std::size_t count_fields(std::string_view bytes, const google::protobuf::Descrip
 template <typename Request>
 void run(void (*handler)(Call&, const Request&), Call& call, std::string_view bytes) {
   // An item of two bytes takes fifty times that once parsed, so the items are counted first.
-  constexpr std::size_t kMaxFields = kMaxTensors + 16;
-  if (bytes.size() > kMaxFields && count_fields(bytes, *Request::descriptor()) > kMaxFields) {
-    fail(ErrorCode::limit, "a batch can ask for {} tensors", with_commas(kMaxTensors));
+  constexpr std::size_t kMaxItems = kMaxTensors + 16;
+  if (bytes.size() > kMaxItems && count_items(bytes, *Request::descriptor()) > kMaxItems) {
+    fail(ErrorCode::limit,
+         "a batch can ask for {} tensors, with the steps of derived ones counted in",
+         with_commas(kMaxTensors));
   }
   Request request;
   parse(bytes, request);
@@ -60,6 +63,7 @@ void dispatch(Method method, Call& call, std::string_view request) {
     case Method::get_metadata: return run(get_metadata, call, request);
     case Method::warm: return run<v1::FetchRequest>(warm, call, request);
     case Method::digest: return run(digest, call, request);
+    case Method::share: return run<v1::ShareRequest>(share, call, request);
     case Method::verify: return run(verify, call, request);
     case Method::list_checkpoints: return run(list_checkpoints, call, request);
     case Method::list_files: return run(list_files, call, request);

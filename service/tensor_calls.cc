@@ -1,18 +1,14 @@
 // The calls that deliver tensors.
 #include <algorithm>
 
-#include "service/calls.h"
+#include "service/headers.h"
 #include "store/base/digest.h"
 #include "store/base/fail.h"
 #include "store/base/text.h"
 #include "store/cache/share.h"
-#include "store/os/frame.h"
 
 namespace tensord {
 namespace {
-
-/// Few enough headers that a reply stays small, and the caller reads one while the next is made.
-constexpr std::size_t kHeaderBytes = 64 << 10;
 
 template <typename Make>
 auto planned(const Opened& opened, const Make& make) {
@@ -36,70 +32,9 @@ std::vector<Plan> plans_of(const Opened& opened, const v1::FetchRequest& request
 /// The caller's word on how it will go on, where that fits what it asks for.
 Use use_of(v1::FetchRequest::Use said, const std::vector<Plan>& plans) {
   if (said == v1::FetchRequest::BATCH || plans.size() != 1) return Use::batch;
-  return said == v1::FetchRequest::RUN && !plans[0].cut ? Use::run : Use::lookup;
+  const bool is_whole = !plans[0].cut && !plans[0].derivation;
+  return said == v1::FetchRequest::RUN && is_whole ? Use::run : Use::lookup;
 }
-
-/// Gathers the headers of a Fetch, with the descriptors that they refer to, into replies.
-class Headers {
- public:
-  Headers(Call& call, const Snapshot& snapshot) : call_(call) {
-    message_.set_version(snapshot.version());
-    message_.set_daemon(call.service.id());
-  }
-
-  v1::FetchReply::Header& add(const Plan& plan) {
-    if (bytes_ >= kHeaderBytes || descriptors_.size() == kMaxDescriptors) send({}, false);
-    auto& header = *message_.add_tensors();
-    header.set_name(plan.entry->name);
-    header.mutable_dtype()->assign(to_string(plan.dtype));
-    header.mutable_shape()->Add(plan.shape().begin(), plan.shape().end());
-    bytes_ += plan.entry->name.size() + 8 * (plan.shape().size() + 2);
-    return header;
-  }
-
-  void add_skipped(const Index& index, const Filter& filter) {
-    for (const SkippedEntry& entry : index.contents().skipped) {
-      if (!passes(filter, entry.name)) continue;
-      if (bytes_ >= kHeaderBytes) send({}, false);
-      bytes_ += write(entry, *message_.add_skipped()) + 8;
-    }
-  }
-
-  void add_placed(const Plan& plan, const Place& found) {
-    auto& header = add(plan);
-    const Segment* segment = found.placement.segment.get();
-    if (segment == nullptr && found.file == nullptr) return;
-    const std::uint64_t id = segment != nullptr ? segment->id() : found.file->id();
-    int place = message_.segments_size() - 1;
-    while (place >= 0 && message_.segments(place).id() != id) --place;
-    if (place < 0) {
-      place = message_.segments_size();
-      auto& added = *message_.add_segments();
-      added.set_id(id);
-      added.set_size(segment != nullptr ? segment->size() : found.file->bytes().size());
-      descriptors_.push_back(segment != nullptr ? lend(segment->file(), call_.caller.id)
-                                                : found.file->descriptor().reopen());
-    }
-    header.set_segment(place);
-    header.set_offset(found.placement.offset);
-  }
-
-  /// Sends the headers gathered so far, with `data`.
-  void send(OwnedBytes data, bool is_last) {
-    call_.exchange.send(
-        {message_.SerializeAsString(), std::move(data), std::exchange(descriptors_, {}), is_last});
-    message_.clear_tensors();
-    message_.clear_segments();
-    message_.clear_skipped();
-    bytes_ = 0;
-  }
-
- private:
-  Call& call_;
-  v1::FetchReply message_;
-  std::vector<Fd> descriptors_;
-  std::size_t bytes_ = 0;
-};
 
 /// Streams `parts` to `send`, which is called at least once.
 void send_parts(Call& call, const Opened& opened, std::vector<Part> parts, Use use,
@@ -121,7 +56,7 @@ void restrict_to_range(Part& part, const v1::FetchRequest::Item& item) {
       item.count() > part.count - item.first() || item.first() % block != 0 ||
       item.count() % block != 0) {
     fail(ErrorCode::out_of_range, "{}: {} elements from {} are not whole blocks within its {}",
-         quote(item.name()), item.count(), item.first(), part.count);
+         quote(part.plan->name()), item.count(), item.first(), part.count);
   }
   part.first = item.first();
   part.count = item.count();
@@ -149,7 +84,7 @@ void fetch_bytes(Call& call, const Opened& opened, const std::vector<Plan>& plan
   std::vector<Plan> sent = plans;
   std::vector<Part> parts = parts_to_send(sent, request);
   for (std::size_t i = 0; i < plans.size(); ++i) {
-    auto& header = headers.add(plans[i]);
+    auto& header = headers.add(plans[i].name(), plans[i].dtype, plans[i].shape());
     if (sent[i].dtype != plans[i].dtype) {
       header.mutable_sent_dtype()->assign(to_string(sent[i].dtype));
     }
@@ -180,7 +115,7 @@ void get(Call& call, const v1::GetRequest& request) {
 void fetch(Call& call, const v1::FetchRequest& request) {
   const Opened opened = call.open(request);
   std::vector<Plan> plans = plans_of(opened, request);
-  Headers headers(call, *opened.snapshot);
+  Headers headers(call, opened.snapshot->version());
   if (request.has_filter()) headers.add_skipped(opened.snapshot->index(), read(request.filter()));
   if (request.stream() || !call.caller.shares_memory) {
     return fetch_bytes(call, opened, plans, request, headers);
@@ -188,7 +123,7 @@ void fetch(Call& call, const v1::FetchRequest& request) {
   std::vector<Place> places =
       share(opened.snapshot, call.cache(), plans, use_of(request.use(), plans), {call.poll});
   for (std::size_t i = 0; i < plans.size(); ++i) {
-    headers.add_placed(plans[i], places[i]);
+    headers.add(plans[i].name(), plans[i].dtype, plans[i].shape(), places[i]);
     call.served += plans[i].bytes();
   }
   headers.send({}, true);

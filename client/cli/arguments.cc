@@ -7,7 +7,10 @@
 namespace tensord::cli {
 namespace {
 
+using namespace std::string_view_literals;
+
 constexpr const char* kExamples = R"(Examples:
+  tensorctl run -- gunicorn app:app
   tensorctl ls
   tensorctl ls smollm2 'model.layers.0.*'
   tensorctl get smollm2 model.norm.weight --slice 0:8 --dtype f32
@@ -45,8 +48,20 @@ class Parser {
   }
 
   Arguments parse(int argc, char** argv) && {
+    // What follows "run --" is the program's own, and CLI11 would interpret some of it.
+    char** const end = argv + argc;
+    char** const command = std::find_if(argv + 1, end, [&](const char* word) {
+      return std::ranges::count(app_.get_subcommands({}), word, &CLI::App::get_name) > 0;
+    });
+    char** const dashes =
+        command != end && *command == "run"sv ? std::find(command, end, "--"sv) : end;
     try {
-      app_.parse(argc, argv);
+      app_.parse(static_cast<int>(dashes - argv), argv);
+      if (run_->parsed()) {
+        std::vector<std::string>& program = arguments_.program = run_->remaining();
+        program.insert(program.end(), program.empty() && dashes != end ? dashes + 1 : dashes, end);
+        if (program.empty()) throw CLI::RequiredError("COMMAND");
+      }
     } catch (const CLI::RequiredError& error) {
       const bool is_unknown = app_.get_subcommands().empty() && !app_.remaining().empty();
       app_.exit(CLI::Error(
@@ -55,7 +70,9 @@ class Parser {
     } catch (const CLI::ParseError& error) {
       std::exit(app_.exit(error) == 0 ? 0 : 2);
     }
-    arguments_.connect.wait = std::chrono::milliseconds(std::llround(wait_seconds_ * 1000));
+    if (wait_seconds_) {
+      arguments_.connect.wait = std::chrono::milliseconds(std::llround(*wait_seconds_ * 1000));
+    }
     return std::move(arguments_);
   }
 
@@ -72,7 +89,8 @@ class Parser {
     add("--tls-ca", connect.tls_ca, "FILE", "The CA that signed the daemon's certificate");
     add("--tls-cert", connect.tls_cert, "FILE", "A client certificate");
     add("--tls-key", connect.tls_key, "FILE", "Its private key");
-    add("--wait", wait_seconds_, "SECONDS", "Wait this long for a daemon that is starting")
+    add("--wait", wait_seconds_, "SECONDS",
+        "Wait this long for a daemon that is starting (default: $TENSORD_WAIT)")
         ->check(CLI::Range(0.0, 1e9));
     add("--timeout", arguments_.timeout_seconds, "SECONDS", "Give up after this long")
         ->check(CLI::Range(0.0, 1e9));
@@ -92,7 +110,8 @@ class Parser {
         ->option_text("NAME");
     return *command
                 .add_option("CKPT", arguments_.checkpoint,
-                            "A file, shard index or model folder under a root, or an alias")
+                            "A file, shard index or model folder under a root, an alias, or a "
+                            "Hugging Face id")
                 ->type_name("");
   }
 
@@ -113,6 +132,10 @@ class Parser {
   }
 
   void add_commands() {
+    run_ = &add("run", nullptr, "Run a command whose Python processes share their models' weights",
+                "run -- gunicorn --workers 8 app:app");
+    run_->prefix_command()->fallthrough(false);
+
     add("files", list_files, "Show the checkpoints that the daemon has open", "files");
 
     CLI::App& ls = add("ls", list, "List the checkpoints under the roots, or the tensors of one",
@@ -163,7 +186,8 @@ class Parser {
 
   CLI::App app_{"Inspects and manages a tensord daemon.", "tensorctl"};
   Arguments arguments_;
-  double wait_seconds_ = 0;
+  std::optional<double> wait_seconds_;
+  CLI::App* run_ = nullptr;
 };
 
 }  // namespace

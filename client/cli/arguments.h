@@ -26,6 +26,8 @@ struct Arguments {
   Filter filter;
   std::string output;
   bool raw = false;
+  /// Set for "run" alone, which has no `command`: the program and its arguments.
+  std::vector<std::string> program;
 };
 
 /// Exits after --help, --version or wrong usage.
@@ -42,6 +44,9 @@ void load(const Context& context);
 void unload(const Context& context);
 void warm(const Context& context);
 void evict(const Context& context);
+
+// run.cc
+[[noreturn]] void run_patched(const Arguments& arguments);
 
 // get.cc
 void get(const Context& context);

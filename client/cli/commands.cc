@@ -8,9 +8,7 @@
 namespace tensord::cli {
 
 Checkpoint Context::open() const {
-  return with_checkpoint([&](const std::string& name) {
-    return client.open(name, {arguments.version, call, arguments.variant});
-  });
+  return client.open(arguments.checkpoint, {arguments.version, call, arguments.variant});
 }
 
 void Context::report(const Json& json, const std::string& text) const {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <nlohmann/json.hpp>
 #include <string>
 
@@ -16,21 +15,6 @@ struct Context {
   const Arguments& arguments;
   Client client;
   CallOptions call;
-
-  /// Returns action(name), for the checkpoint that the command names.
-  template <typename Action>
-  auto with_checkpoint(const Action& action) const {
-    try {
-      return action(arguments.checkpoint);
-    } catch (const Error& error) {
-      // If the daemon does not know a relative path, try it from the working folder, which is what
-      // a user in a shell probably means.
-      const std::filesystem::path path = arguments.checkpoint;
-      std::error_code ignored;
-      if (!is_absent(error) || path.is_absolute() || !std::filesystem::exists(path, ignored)) throw;
-      return action(std::filesystem::absolute(path).native());
-    }
-  }
 
   Checkpoint open() const;
 

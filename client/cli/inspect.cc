@@ -68,6 +68,7 @@ void list_files(const Context& context) {
                "ALIASES"});
   for (const LoadedFile& file : context.client.files(context.call)) {
     all.push_back({{"checkpoint", file.path},
+                   {"hub_id", file.hub_id},
                    {"version", file.version},
                    {"format", file.format},
                    {"aliases", file.aliases},
@@ -76,9 +77,10 @@ void list_files(const Context& context) {
                    {"resident_bytes", file.resident_bytes},
                    {"decoded_bytes", file.decoded_bytes},
                    {"clients", file.clients}});
-    table.add({file.path, file.format, human_bytes(file.size), with_commas(file.tensors),
-               human_bytes(file.resident_bytes), human_bytes(file.decoded_bytes),
-               with_commas(file.clients), fmt::format("{}", fmt::join(file.aliases, ", "))});
+    table.add({file.hub_id.empty() ? file.path : file.hub_id, file.format, human_bytes(file.size),
+               with_commas(file.tensors), human_bytes(file.resident_bytes),
+               human_bytes(file.decoded_bytes), with_commas(file.clients),
+               fmt::format("{}", fmt::join(file.aliases, ", "))});
   }
   context.arguments.json ? print({{"files", all}}) : table.print();
 }

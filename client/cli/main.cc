@@ -11,6 +11,7 @@ namespace tensord::cli {
 namespace {
 
 void run(const Arguments& arguments) {
+  if (!arguments.program.empty()) run_patched(arguments);
   CallOptions call;
   if (arguments.timeout_seconds > 0) {
     call.deadline = std::chrono::steady_clock::now() +

@@ -9,13 +9,11 @@ namespace tensord::cli {
 namespace {
 
 void free_with(const Context& context, decltype(&Client::evict) action) {
-  const auto free = [&](const std::string& name) {
-    return (context.client.*action)(name, context.call);
-  };
   // The checkpoint is closed again before the action, because while open it holds the memory to be
   // freed.
-  const std::string variant = context.arguments.variant.empty() ? "" : context.open().path();
-  const std::uint64_t bytes = variant.empty() ? context.with_checkpoint(free) : free(variant);
+  const Arguments& arguments = context.arguments;
+  const std::string name = arguments.variant.empty() ? arguments.checkpoint : context.open().path();
+  const std::uint64_t bytes = (context.client.*action)(name, context.call);
   context.report({{"freed_bytes", bytes}}, "freed " + human_bytes(bytes));
 }
 

@@ -16,7 +16,10 @@ constexpr std::uint64_t kUnusedBytes = 128 << 20;
 /// callbacks, so that it can be rethrown unchanged.
 class EmbeddedExchange final : public Exchange {
  public:
-  EmbeddedExchange(const Poll& poll, const OnReply& on_reply) : poll_(poll), on_reply_(on_reply) {}
+  EmbeddedExchange(const Fd* file, const Poll& poll, const OnReply& on_reply)
+      : file_(file), poll_(poll), on_reply_(on_reply) {}
+
+  const Fd* file() const override { return file_; }
 
   void poll() override { keeping_exception(poll_); }
 
@@ -39,6 +42,7 @@ class EmbeddedExchange final : public Exchange {
     }
   }
 
+  const Fd* file_;
   const Poll& poll_;
   const OnReply& on_reply_;
 };
@@ -51,14 +55,14 @@ StoreOptions store_options() {
 
 class EmbeddedTransport final : public Transport {
  public:
-  void call(Method method, const std::string& request, const Poll& poll,
+  void call(Method method, const std::string& request, const Fd* file, const Poll& poll,
             const OnReply& on_reply) override {
     // No timer runs here, so outdated versions go when another is opened.
     if (method == Method::open) {
       service_->store().catalog.sweep();
       service_->store().cache.trim(kUnusedBytes);
     }
-    EmbeddedExchange exchange(poll, on_reply);
+    EmbeddedExchange exchange(file, poll, on_reply);
     try {
       service_->call(method, request, {getpid(), "embedded", true, true}, exchange);
     } catch (const Error& error) {

@@ -193,7 +193,7 @@ class GrpcTransport final : public Transport {
         token_(options.token_file.empty() ? "" : read_token(options.token_file)),
         credentials_(credentials(uses_tls, options)) {}
 
-  void call(Method method, const std::string& request, const Poll& poll,
+  void call(Method method, const std::string& request, const Fd* /*file*/, const Poll& poll,
             const OnReply& on_reply) override {
     const auto channel = connect();
     Stream stream(channel, method, request, token_);

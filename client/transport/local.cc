@@ -22,7 +22,7 @@ constexpr std::size_t kMaxIdleConnections = 8;
 
 struct Connection {
   Fd socket;
-  FrameChannel channel{socket.get(), /*accepts_descriptors=*/true};
+  FrameChannel channel{socket.get()};
 };
 
 /// Returns errno, or 0.
@@ -57,15 +57,17 @@ class LocalTransport final : public Transport {
     if (is_default_ && std::ranges::find(paths_, kSystemSocket) == paths_.end()) {
       paths_.emplace_back(kSystemSocket);
     }
+    if (is_default_) std::ranges::copy(on_demand_sockets(), std::back_inserter(paths_));
   }
 
-  void call(Method method, const std::string& request, const Poll& poll,
+  void call(Method method, const std::string& request, const Fd* file, const Poll& poll,
             const OnReply& on_reply) override {
     // An exception closes the connection, which tells the daemon to stop.
     std::unique_ptr<Connection> connection = take(poll);
-    Frame frame;
+    Frame frame{Frame::Kind::call, static_cast<std::uint8_t>(method), request};
+    if (file != nullptr) frame.descriptors.push_back(file->reopen());
     try {
-      send(*connection, {Frame::Kind::call, static_cast<std::uint8_t>(method), request}, poll);
+      send(*connection, frame, poll);
       do {
         frame = connection->channel.receive(poll);
         if (frame.kind == Frame::Kind::reply || frame.kind == Frame::Kind::last_reply) {
@@ -112,6 +114,7 @@ class LocalTransport final : public Transport {
         return std::make_unique<Connection>(Connection{std::move(socket)});
       }
       is_denied |= failure == EACCES;
+      if (is_default_ && failure == ENOENT && path.filename() == kOnDemandSocket) continue;
       tried += fmt::format(
           "{}unix:{} ({})", tried.empty() ? "" : ", ", printable(path.native()),
           failure == 0 ? "it is another user's" : std::generic_category().message(failure));

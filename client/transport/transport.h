@@ -42,7 +42,8 @@ class Transport {
  public:
   virtual ~Transport() = default;
 
-  virtual void call(Method method, const std::string& request, const Poll& poll,
+  /// Only a transport that shares memory passes `file` on.
+  virtual void call(Method method, const std::string& request, const Fd* file, const Poll& poll,
                     const OnReply& on_reply) = 0;
 
   /// Makes an Open call that asks for a hold, and returns what keeps the hold.

@@ -70,6 +70,9 @@ class TENSORD_API Checkpoint {
 
   Tensor get(const std::string& name, const GetOptions& options = {}) const;
 
+  /// The options apply to the outcome. The tensor has no name.
+  Tensor get(const Derived& derived, const GetOptions& options = {}) const;
+
   /// A tensor for each request, in order, in one round trip.
   std::vector<Tensor> get_many(std::span<const Request> requests,
                                const BatchOptions& options = {}) const;

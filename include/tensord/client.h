@@ -25,6 +25,7 @@ struct LoadedFile {
   std::uint64_t resident_bytes = 0;  ///< In the page cache.
   std::uint64_t decoded_bytes = 0;   ///< In shared memory.
   std::uint64_t clients = 0;
+  std::string hub_id{};  ///< Such as "org/name", if it is in a Hugging Face cache.
 };
 
 struct ClientInfo {
@@ -57,8 +58,14 @@ class TENSORD_API Client {
   /// The options, with what the environment supplied.
   const ConnectOptions& options() const;
 
-  /// `checkpoint` is a file, a shard index or a model folder under a root, or an alias.
+  /// `checkpoint` is a file, a shard index or a model folder under a root, an alias, or a Hugging
+  /// Face id. Here and below, a relative path is looked for in the working folder first.
   Checkpoint open(const std::string& checkpoint, const OpenOptions& options = {}) const;
+
+  /// Tensors equal to these, in shared memory. Equal bytes are stored once, whoever brings them and
+  /// whichever checkpoint has them too. Over gRPC it throws.
+  std::vector<Tensor> share(std::span<const Tensor> tensors,
+                            const BatchOptions& options = {}) const;
 
   /// The checkpoints under the roots, which are not opened, and the aliases.
   std::vector<std::string> checkpoints(const CallOptions& call = {}) const;

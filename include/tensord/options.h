@@ -12,13 +12,14 @@
 
 namespace tensord {
 
-/// A string left empty is taken from the environment variable named beside it.
+/// An option left empty is taken from the environment variable named beside it.
 struct ConnectOptions {
   /// "unix:FILE", "grpc://HOST:PORT", "grpcs://HOST:PORT" or "embedded:". TENSORD_ENDPOINT; without
   /// that, this user's own daemon, and then the system's.
   std::string endpoint{};
-  /// How long to keep trying while no daemon answers, at first and after a restart.
-  std::chrono::milliseconds wait{0};
+  /// How long to keep trying while no daemon answers, at first and after a restart. TENSORD_WAIT,
+  /// in seconds; without that, not at all.
+  std::optional<std::chrono::milliseconds> wait{};
   std::string token_file{};  ///< TENSORD_TOKEN_FILE
   std::string tls_ca{};      ///< TENSORD_TLS_CA; without that, the system's authorities.
   std::string tls_cert{};    ///< TENSORD_TLS_CERT

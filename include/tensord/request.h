@@ -5,12 +5,13 @@
 #include <string>
 #include <vector>
 
+#include "tensord/derived.h"
 #include "tensord/dtype.h"
 #include "tensord/slice.h"
 
 namespace tensord {
 
-/// One tensor, by name.
+/// One tensor: a stored one by name, or a derived one.
 struct Request {
   std::string name{};
   /// f32, f16 or bf16. By default, the stored dtype.
@@ -18,6 +19,8 @@ struct Request {
   /// At most one of these two.
   Slice slice{};
   std::optional<Shard> shard{};
+  /// If set, the fields above apply to its outcome, and `name` only labels the result.
+  std::optional<Derived> derived{};
 };
 
 struct ShardRule {

@@ -86,4 +86,8 @@ class TENSORD_API Tensor {
   bool read_only_;
 };
 
+/// How many of these bytes of this process lie in a daemon's memory, or in a file that one serves
+/// with --direct. A page that a write has copied does not count.
+TENSORD_API std::uint64_t shared_bytes(std::span<const std::byte> bytes);
+
 }  // namespace tensord

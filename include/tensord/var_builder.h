@@ -21,6 +21,10 @@ struct Variable {
   /// Of the whole tensor, also if a shard was asked for.
   Shape shape{};
   std::optional<Shard> shard{};
+  /// Of a fused matrix, the variables that it is made of, and along which dimension. Its own path
+  /// and stored name are theirs, joined by "+".
+  std::vector<Variable> parts{};
+  std::int64_t dim = 0;
 };
 
 /// How a model's variables and a checkpoint's tensors differ, by their stored names.
@@ -67,6 +71,14 @@ class TENSORD_API VarBuilder {
   Tensor get(std::string_view name, const Shape& shape,
              const std::optional<Shard>& shard = std::nullopt) const;
 
+  /// Several tensors, each with its shape, concatenated along `dim`:
+  ///
+  ///     mlp.get_fused({{"gate_proj.weight", {1536, 576}}, {"up_proj.weight", {1536, 576}}});
+  ///
+  /// A shard along `dim` that names no sections takes its share of each.
+  Tensor get_fused(const std::vector<std::pair<std::string, Shape>>& parts, std::int64_t dim = 0,
+                   std::optional<Shard> shard = std::nullopt) const;
+
   /// What has been asked for, found or not, each once and in order.
   std::vector<Variable> variables() const;
 
@@ -78,6 +90,7 @@ class TENSORD_API VarBuilder {
  private:
   struct Record;
 
+  Tensor get(const Variable& variable) const;
   std::string path(std::string_view name) const;
   std::string stored_name(const std::string& path) const;
 

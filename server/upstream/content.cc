@@ -48,11 +48,8 @@ v1::FetchRequest request_for(Parts parts) {
   request.set_narrow(true);
   request.set_stream(true);
   for (const Part& part : parts) {
-    const Plan& plan = *part.plan;
-    Request wanted{plan.entry->name, plan.dtype};
-    if (plan.cut) wanted = {wanted.name, wanted.dtype, plan.cut->slice, plan.cut->shard};
     auto& item = *request.add_items();
-    write(wanted, item);
+    write(request_for(*part.plan), item);
     item.set_first(part.first);
     item.set_count(part.count);
   }

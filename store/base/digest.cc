@@ -22,4 +22,18 @@ std::string Digest::text() const {
   return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
 }
 
+std::uint64_t fingerprint(std::span<const std::byte> bytes) {
+  constexpr std::size_t kSamples = 32;
+  constexpr std::size_t kSampleBytes = 128;
+  std::uint64_t hash = bytes.size();
+  if (bytes.size() <= kSamples * kSampleBytes) {
+    return XXH3_64bits_withSeed(bytes.data(), bytes.size(), hash);
+  }
+  for (std::size_t i = 0; i < kSamples; ++i) {
+    const std::size_t start = (bytes.size() - kSampleBytes) * i / (kSamples - 1);
+    hash = XXH3_64bits_withSeed(&bytes[start], kSampleBytes, hash);
+  }
+  return hash;
+}
+
 }  // namespace tensord

@@ -27,4 +27,7 @@ class Digest {
   std::unique_ptr<State> state_;
 };
 
+/// A hash of the size and of a few samples. Equal bytes have equal fingerprints, and so may others.
+std::uint64_t fingerprint(std::span<const std::byte> bytes);
+
 }  // namespace tensord

@@ -126,6 +126,7 @@ std::vector<std::shared_ptr<Segment>> Cache::place(const std::shared_ptr<const S
     Manifest& manifest = *packed;
     reserved.push_back(std::make_shared<Segment>(std::move(packed)));
     const auto resident = residents_.insert(residents_.end(), {reserved.back(), results, {}});
+    by_id_.emplace(resident->segment->id(), resident);
     resident->keys.reserve(manifest.plans.size());
     for (std::size_t i = 0; i < manifest.plans.size(); ++i) {
       resident->keys.push_back(ResultKey::of(manifest.plans[i]));
@@ -203,6 +204,7 @@ void Cache::remove(Residents::iterator resident, Residents& evicted) {
   Results& results = *resident->results;
   for (const ResultKey& key : resident->keys) results.slots.erase(key);
   if (results.slots.empty()) results_.erase(results.version);
+  by_id_.erase(resident->segment->id());
   totals_.bytes -= resident->segment->size();
   totals_.evictions += resident->segment->state() == Segment::State::ready ? 1 : 0;
   evicted.splice(evicted.end(), residents_, resident);
@@ -261,6 +263,23 @@ std::optional<Placement> Cache::peek(const Snapshot& snapshot, const Plan& plan)
   if (!found || found->segment->state() != Segment::State::ready) return std::nullopt;
   ++totals_.hits;
   return found;
+}
+
+std::vector<std::uint64_t> Cache::segment_ids() const {
+  std::vector<std::uint64_t> ids;
+  const std::lock_guard lock(mutex_);
+  for (const Resident& resident : residents_) {
+    if (resident.segment->state() == Segment::State::ready) ids.push_back(resident.segment->id());
+  }
+  return ids;
+}
+
+std::shared_ptr<Segment> Cache::use_segment(std::uint64_t id) {
+  const std::lock_guard lock(mutex_);
+  const auto found = by_id_.find(id);
+  if (found == by_id_.end()) return nullptr;
+  residents_.splice(residents_.end(), residents_, found->second);
+  return found->second->segment;
 }
 
 std::uint64_t Cache::evict(const std::string& version) {

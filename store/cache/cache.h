@@ -70,6 +70,12 @@ class Cache {
   /// The result, if it is ready.
   std::optional<Placement> peek(const Snapshot& snapshot, const Plan& plan);
 
+  /// The ids of the segments that are ready, from the least recently used.
+  std::vector<std::uint64_t> segment_ids() const;
+
+  /// One of those segments, which counts as a use of it. Null if it has been evicted.
+  std::shared_ptr<Segment> use_segment(std::uint64_t id);
+
   /// Evicts the unused segments of `version` or, if that is empty, all. Returns the bytes freed.
   std::uint64_t evict(const std::string& version);
 
@@ -105,7 +111,8 @@ class Cache {
   mutable std::mutex mutex_;
   std::map<std::string, std::weak_ptr<Results>> results_;  ///< By version.
   Residents residents_;                                    ///< Least recently used first.
-  CacheUsage totals_;                                      ///< Only `bytes` and the counts.
+  std::map<std::uint64_t, Residents::iterator> by_id_;
+  CacheUsage totals_;  ///< Only `bytes` and the counts.
 };
 
 }  // namespace tensord

@@ -18,6 +18,7 @@ struct ResultKey {
   std::string selection{};
 
   static ResultKey of(const Plan& plan) {
+    if (plan.formula() != nullptr) return {plan.number, plan.dtype, plan.derivation->key};
     return {plan.number, plan.dtype, plan.cut ? plan.cut->selection.key() : ""};
   }
 

@@ -11,8 +11,19 @@ std::uint64_t Manifest::segment_size() const {
   return huge - end <= end / 25 ? huge : round_up(end, page_size());
 }
 
+std::vector<Extent> Manifest::extents() const {
+  std::vector<Extent> all(plans.size());
+  for (std::size_t i = 0; i < plans.size(); ++i)
+    all[i] = {offsets[i], offsets[i] + plans[i].bytes()};
+  return all;
+}
+
 Segment::Segment(std::shared_ptr<const Manifest> manifest)
-    : id_(unique_id()), size_(manifest->segment_size()), manifest_(std::move(manifest)) {}
+    : id_(unique_id()),
+      size_(manifest->segment_size()),
+      extents_(manifest->extents()),
+      owner_(manifest->snapshot->owner()),
+      manifest_(std::move(manifest)) {}
 
 std::shared_ptr<const Manifest> Segment::manifest() {
   const std::lock_guard lock(mutex_);

@@ -23,6 +23,7 @@ struct Manifest {
   std::uint64_t end = 0;
 
   std::uint64_t segment_size() const;
+  std::vector<Extent> extents() const;
 };
 
 /// Shared memory that holds some results. It is filled once, by whoever claims it, and is
@@ -36,6 +37,10 @@ class Segment {
   std::uint64_t id() const { return id_; }
   std::uint64_t size() const { return size_; }
   State state() const { return state_; }
+  /// Where its results lie.
+  const std::vector<Extent>& extents() const { return extents_; }
+  /// As in Snapshot.
+  std::optional<uid_t> owner() const { return owner_; }
 
   /// Null once the segment has been claimed.
   std::shared_ptr<const Manifest> manifest();
@@ -57,6 +62,8 @@ class Segment {
 
   const std::uint64_t id_;
   const std::uint64_t size_;
+  const std::vector<Extent> extents_;
+  const std::optional<uid_t> owner_;
   Fd file_;
   std::uint64_t huge_bytes_ = 0;
 

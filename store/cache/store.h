@@ -1,6 +1,7 @@
 #pragma once
 
 #include "store/cache/cache.h"
+#include "store/cache/content_index.h"
 #include "store/source/catalog.h"
 
 namespace tensord {
@@ -19,6 +20,7 @@ struct Store {
 
   Cache cache;
   Catalog catalog;
+  ContentIndex contents{cache};
 };
 
 }  // namespace tensord

@@ -43,11 +43,11 @@ void copy_matrix(std::size_t bytes, const std::byte* in, Layout::Loop rows, Layo
 
 }  // namespace
 
-Layout::Layout(const Entry& entry, const Box& box) {
+Layout::Layout(const Shape& shape, const Shape& strides, const Box& box) {
   std::int64_t row_major = 1;
   for (std::size_t dim = box.size(); dim-- > 0;) {
-    const std::int64_t stride = entry.strides.empty() ? row_major : entry.strides[dim];
-    row_major *= entry.shape[dim];
+    const std::int64_t stride = strides.empty() ? row_major : strides[dim];
+    row_major *= shape[dim];
     start += box[dim].start * stride;
     if (box[dim].count == 1) continue;
     const Loop loop{box[dim].count, box[dim].step * stride};
@@ -59,6 +59,36 @@ Layout::Layout(const Entry& entry, const Box& box) {
   }
   while (loops.size() < 2) loops.push_back({1, 1});
   std::ranges::reverse(loops);
+}
+
+std::int64_t Layout::count() const {
+  std::int64_t product = 1;
+  for (const Loop& loop : loops) product *= loop.count;
+  return product;
+}
+
+std::optional<Box> Layout::as_box(const Shape& shape) const {
+  std::vector<Loop> left = loops;
+  std::erase_if(left, [](const Loop& loop) { return loop.count == 1; });
+  Box box(shape.size());
+  std::int64_t row = 1;
+  for (std::size_t dim = shape.size(); dim-- > 0; row *= shape[dim]) {
+    const std::int64_t size = shape[dim];
+    Run& run = box[dim] = {start / row % size, 1, 1};
+    if (left.empty() || left.back().stride >= row * size) continue;
+    Loop& loop = left.back();
+    if (loop.stride % row != 0) return std::nullopt;
+    run.step = loop.stride / row;
+    run.count = std::min(loop.count, (size - 1 - run.start) / run.step + 1);
+    if (run.count == loop.count) {
+      left.pop_back();
+    } else if (run.count * run.step == size && loop.count % run.count == 0) {
+      loop = {loop.count / run.count, row * size};  // It goes on in the next dimension.
+    } else {
+      return std::nullopt;
+    }
+  }
+  return left.empty() ? std::optional(box) : std::nullopt;
 }
 
 std::int64_t Layout::end() const {

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "store/format/index.h"
@@ -17,7 +18,17 @@ struct Layout {
   };
 
   /// `box` must not be empty.
-  Layout(const Entry& entry, const Box& box);
+  Layout(const Entry& entry, const Box& box) : Layout(entry.shape, entry.strides, box) {}
+  /// No strides stand for row-major order.
+  Layout(const Shape& shape, const Shape& strides, const Box& box);
+
+  std::int64_t count() const;
+  bool is_contiguous() const {
+    return count() == loops.back().count && (loops.back().stride == 1 || count() == 1);
+  }
+
+  /// The box of a row-major tensor that has these elements in this order, if there is one.
+  std::optional<Box> as_box(const Shape& shape) const;
 
   /// One past the furthest element.
   std::int64_t end() const;

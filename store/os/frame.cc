@@ -59,22 +59,23 @@ ssize_t send_some(int socket, std::span<iovec> buffers, std::span<const int> des
   return sent;
 }
 
-/// One recvmsg. Descriptors that come are appended to `descriptors`, or closed if that is null.
-/// Fails with EMFILE, having lost the bytes, if this process has no room for them.
-ssize_t receive_some(int socket, std::span<std::byte> out, std::vector<Fd>* descriptors) {
+/// One recvmsg. Descriptors that come are appended to `descriptors`, or closed if `room` is 0.
+/// Fails with EMFILE, having lost the bytes, if there are more, or this process cannot take them.
+ssize_t receive_some(int socket, std::span<std::byte> out, std::vector<Fd>& descriptors,
+                     std::size_t room) {
   iovec space{out.data(), out.size()};
   Control control;
   msghdr packet{};
   packet.msg_iov = &space;
   packet.msg_iovlen = 1;
   packet.msg_control = control.bytes.data();
-  packet.msg_controllen = descriptors != nullptr ? control.bytes.size() : 0;
+  packet.msg_controllen = room > 0 ? CMSG_LEN(std::min(room, kMaxDescriptors) * sizeof(int)) : 0;
   const ssize_t got = recvmsg(socket, &packet, MSG_CMSG_CLOEXEC);
-  if (got <= 0 || descriptors == nullptr) return got;
+  if (got <= 0 || room == 0) return got;
   if (const cmsghdr* rights = CMSG_FIRSTHDR(&packet)) {
     const std::span received(reinterpret_cast<const int*>(CMSG_DATA(rights)),
                              (rights->cmsg_len - CMSG_LEN(0)) / sizeof(int));
-    for (const int descriptor : received) descriptors->emplace_back(descriptor);
+    for (const int descriptor : received) descriptors.emplace_back(descriptor);
   }
   if ((packet.msg_flags & MSG_CTRUNC) == 0) return got;
   errno = EMFILE;
@@ -155,7 +156,7 @@ void FrameChannel::fill(std::size_t bytes, const Poll& poll) {
     if (end_ == buffer_.size()) buffer_.resize(std::max(kFirstBufferBytes, 2 * end_));
     const ssize_t got =
         receive_some(socket_, std::as_writable_bytes(std::span(buffer_).subspan(end_)),
-                     accepts_descriptors_ ? &descriptors_ : nullptr);
+                     descriptors_, most_descriptors_ - descriptors_.size());
     if (got == 0) throw Disconnected("the connection was closed");
     if (got < 0) {
       handle_failure(poll);

@@ -50,9 +50,10 @@ struct Frame {
 /// exception the connection is of no more use.
 class FrameChannel {
  public:
-  /// Descriptors that arrive where they are not accepted are closed unseen.
-  FrameChannel(int socket, bool accepts_descriptors)
-      : socket_(socket), accepts_descriptors_(accepts_descriptors) {}
+  /// It keeps at most `most_descriptors` that have arrived and that no frame has taken. While it
+  /// has that many, others are closed unseen.
+  explicit FrameChannel(int socket, std::size_t most_descriptors = SIZE_MAX)
+      : socket_(socket), most_descriptors_(most_descriptors) {}
 
   void send(const Frame& frame, const Poll& poll);
 
@@ -64,7 +65,7 @@ class FrameChannel {
   void limit_descriptors_in_flight(std::size_t more, const Poll& poll);
 
   int socket_;
-  bool accepts_descriptors_;
+  std::size_t most_descriptors_;
   std::size_t in_flight_ = 0;
   bool is_mid_frame_ = false;
   /// The bytes [begin_, end_) are received and not yet returned.

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -14,6 +15,7 @@
 namespace tensord {
 namespace {
 
+constexpr int kSeals = F_SEAL_WRITE | F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
 constexpr HolderId kEnd = std::numeric_limits<HolderId>::max();
 
 struct flock lock_on(short type, HolderId first, HolderId last) {
@@ -68,12 +70,18 @@ Fd make_memory_file(const char* name, std::uint64_t size) {
 }
 
 void seal(const Fd& file) {
-  constexpr int kSeals = F_SEAL_WRITE | F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
   // The kernel gives up if a page is pinned for long, as compaction can make it.
   for (int tries = 0; fcntl(file.get(), F_ADD_SEALS, kSeals) != 0; ++tries) {
     if (errno != EBUSY || tries == 20) fail_system("cannot seal shared memory");
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
+}
+
+bool is_sealed_and_whole(const Fd& file, std::uint64_t size) {
+  const int seals = fcntl(file.get(), F_GET_SEALS);
+  struct stat status {};
+  return seals >= 0 && (seals & kSeals) == kSeals && fstat(file.get(), &status) == 0 &&
+         std::cmp_equal(status.st_size, size) && lseek(file.get(), 0, SEEK_HOLE) == status.st_size;
 }
 
 }  // namespace tensord

@@ -1,3 +1,3 @@
 tensord_folder(plan
-  SOURCES fill.cc pieces.cc plan.cc
+  SOURCES derive.cc fill.cc fill_stored.cc formula.cc inputs.cc pieces.cc plan.cc
   USES tensord_format)

@@ -1,179 +1,133 @@
 #include "store/plan/fill.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
-#include <limits>
+#include <numeric>
 
-#include "store/format/gather.h"
+#include "store/plan/fill_stored.h"
 #include "store/tensor/convert.h"
 
 namespace tensord {
 namespace {
 
-/// Whether the stored elements can go to convert() as they lie in the mapping.
-bool is_plain(const Plan& plan) {
-  const Entry& entry = *plan.entry;
-  return !entry.unpacker && !entry.big_endian && !entry.negate && !entry.conjugate &&
-         (!entry.affine || plan.dtype == entry.dtype);
-}
+/// Evaluates a formula in one dtype. Where elements must change their order, they pass through a
+/// scratch buffer about the size of the piece that is being filled.
+class Evaluator {
+ public:
+  Evaluator(DType dtype, const FileOf& file_of)
+      : dtype_(dtype), width_(info(dtype).block_bytes), file_of_(file_of) {}
 
-void for_each_box(const Part& part, const std::function<void(const Box&)>& visit) {
-  const Plan& plan = *part.plan;
-  if (plan.cut) return plan.cut->selection.for_each_box(part.first, part.count, visit);
-  Selection(plan.entry->shape, Slice{}).for_each_box(part.first, part.count, visit);
-}
-
-/// Converts the elements start, start + stride, ... of `in`. They may lie anywhere in blocks.
-void convert_run(DType from, const std::byte* in, std::int64_t start, Layout::Loop run, DType to,
-                 std::byte* out) {
-  const std::int64_t block = info(from).block_length;
-  alignas(64) std::array<std::byte, 256 * sizeof(float)> decoded;
-  while (run.count > 0) {
-    const std::int64_t within = start % block;
-    const std::byte* stored = in + byte_size(from, start - within);
-    std::int64_t taken = run.count - run.count % block;
-    if (run.stride == 1 && within == 0 && taken > 0) {
-      convert(from, stored, to, out, taken);
-    } else {
-      convert(from, stored, to, decoded.data(), block);
-      taken = std::min(run.count, (block - within - 1) / run.stride + 1);
-      const std::size_t width = info(to).block_bytes;
-      for (std::int64_t i = 0; i < taken; ++i) {
-        std::memcpy(out + i * width, &decoded[(within + i * run.stride) * width], width);
-      }
-    }
-    start += taken * run.stride;
-    run.count -= taken;
-    out += byte_size(to, taken);
-  }
-}
-
-template <typename Word, typename Swap>
-void swap_words(std::span<std::byte> data, Swap swap) {
-  for (std::size_t at = 0; at < data.size(); at += sizeof(Word)) {
-    Word word;
-    std::memcpy(&word, &data[at], sizeof(word));
-    word = swap(word);
-    std::memcpy(&data[at], &word, sizeof(word));
-  }
-}
-
-/// Applies the entry's byte order and sign flags to its elements.
-void normalise(const Entry& entry, std::span<std::byte> data) {
-  const DTypeInfo& type = info(entry.dtype);
-  const bool is_complex = type.kind == DTypeKind::complex;
-  const std::size_t width = is_complex ? type.block_bytes / 2 : type.block_bytes;
-  if (entry.big_endian) {
-    if (width == 2) swap_words<std::uint16_t>(data, [](auto w) { return __builtin_bswap16(w); });
-    if (width == 4) swap_words<std::uint32_t>(data, [](auto w) { return __builtin_bswap32(w); });
-    if (width == 8) swap_words<std::uint64_t>(data, [](auto w) { return __builtin_bswap64(w); });
-  }
-  if (!entry.negate && !entry.conjugate) return;
-  for (std::size_t i = 0; i < data.size() / width; ++i) {
-    if (entry.negate == (entry.conjugate && is_complex && i % 2 == 1)) continue;
-    if (type.kind == DTypeKind::integer) {
-      std::uint64_t value = 0;
-      std::memcpy(&value, &data[i * width], width);
-      value = -value;
-      std::memcpy(&data[i * width], &value, width);
-    } else {
-      data[(i + 1) * width - 1] ^= std::byte{0x80};
-    }
-  }
-}
-
-std::int64_t quantised_value(DType dtype, const std::byte* in, std::int64_t i) {
-  if (dtype == DType::quint8) return std::to_integer<std::uint8_t>(in[i]);
-  if (dtype == DType::qint8) return std::to_integer<std::int8_t>(in[i]);
-  std::int32_t value = 0;
-  std::memcpy(&value, in + i * sizeof(value), sizeof(value));
-  return value;
-}
-
-void dequantise(const Entry& entry, const Box& box, const std::byte* in, DType to, std::byte* out) {
-  const Affine& affine = *entry.affine;
-  std::vector<float> values(element_count(box));
-  const Run channels = affine.axis ? box[*affine.axis] : Run{0, 1, 1};
-  const std::int64_t inner =
-      element_count(affine.axis ? Box(box.begin() + *affine.axis + 1, box.end()) : box);
-  for (std::int64_t row = 0; row * inner < std::ssize(values); ++row) {
-    const std::int64_t channel = channels.start + row % channels.count * channels.step;
-    const double zero = affine.zero_points[channel];
-    for (std::int64_t i = row * inner; i < (row + 1) * inner; ++i) {
-      const auto stored = static_cast<double>(quantised_value(entry.dtype, in, i));
-      values[i] = static_cast<float>(stored - zero) * affine.scales[channel];
-    }
-  }
-  convert(DType::f32, std::as_bytes(std::span(values)).data(), to, out, std::ssize(values));
-}
-
-void fill_box(const Plan& plan, const Box& box, Bytes file, std::byte* out) {
-  const Entry& entry = *plan.entry;
-  const DTypeInfo& type = info(entry.dtype);
-  const Layout layout(entry, box);
-  const Layout::Loop row = layout.loops.back();
-  if (type.block_length > 1 || (is_plain(plan) && row.stride == 1)) {
-    return layout.for_each_offset(1, [&](std::int64_t start) {
-      convert_run(entry.dtype, file.data() + entry.offset, start, row, plan.dtype, out);
-      out += byte_size(plan.dtype, row.count);
+  void fill_range(const Formula& formula, std::int64_t first, std::int64_t count,
+                  std::byte* out) const {
+    Selection(formula.shape, Slice{}).for_each_box(first, count, [&](const Box& box) {
+      fill_box(formula, box, out);
+      out += element_count(box) * width_;
     });
   }
 
-  const std::int64_t count = element_count(box);
-  const std::uint64_t bytes = byte_size(entry.dtype, count);
-  const bool is_cast = plan.dtype != entry.dtype;
-  const auto scratch = std::make_unique_for_overwrite<std::byte[]>(is_cast ? bytes : 0);
-  std::byte* stored = is_cast ? scratch.get() : out;
-  if (entry.unpacker) {
-    entry.unpacker->read(entry, box, stored);
-  } else {
-    gather(layout, type.block_bytes, &file[entry.offset + layout.start * type.block_bytes], stored);
+ private:
+  std::unique_ptr<std::byte[]> scratch(std::int64_t count) const {
+    return std::make_unique_for_overwrite<std::byte[]>(count * width_);
   }
-  normalise(entry, {stored, bytes});
-  if (!is_cast) return;
-  entry.affine ? dequantise(entry, box, stored, plan.dtype, out)
-               : convert(entry.dtype, stored, plan.dtype, out, count);
-}
 
-/// Where the part starts among the stored elements, if it is one run of them.
-std::optional<std::int64_t> run_start(const Part& part) {
-  const auto start = part.plan->flat_start();
-  if (!start || !part.plan->entry->strides.empty()) return std::nullopt;
-  return *start + part.first;
-}
+  void fill_box(const Formula& formula, const Box& box, std::byte* out) const {
+    std::visit([&](const auto& form) { this->fill_box(form, box, out); }, formula.form);
+  }
+
+  void fill_box(const Formula::Stored& stored, const Box& box, std::byte* out) const {
+    const Entry& entry = *stored.entry;
+    if (stored.roundings.empty()) return fill_stored(entry, box, dtype_, file_of_(entry), out);
+    const std::int64_t count = element_count(box);
+    auto values = scratch(count);
+    auto rounded = scratch(count);
+    fill_stored(entry, box, stored.roundings[0], file_of_(entry), values.get());
+    for (std::size_t i = 1; i < stored.roundings.size(); ++i) {
+      convert(stored.roundings[i - 1], values.get(), stored.roundings[i], rounded.get(), count);
+      values.swap(rounded);
+    }
+    convert(stored.roundings.back(), values.get(), dtype_, out, count);
+  }
+
+  void fill_box(const Formula::Concat& joined, const Box& box, std::byte* out) const {
+    const std::int64_t rows = element_count(Box(box.data(), box.data() + joined.dim));
+    const std::size_t row_bytes = element_count(box) / rows * width_;
+    joined.split(box, [&](const Formula::Ptr& input, const Box& part) {
+      const std::size_t bytes = element_count(part) / rows * width_;
+      if (rows == 1 || bytes == row_bytes) {
+        fill_box(*input, part, out);
+      } else {
+        const auto values = scratch(element_count(part));
+        fill_box(*input, part, values.get());
+        for (std::int64_t row = 0; row < rows; ++row) {
+          std::memcpy(out + row * row_bytes, &values[row * bytes], bytes);
+        }
+      }
+      out += bytes;
+    });
+  }
+
+  /// Reads the base in its own order, which suits the kernels, and then permutes.
+  void fill_box(const Formula::View& view, const Box& box, std::byte* out) const {
+    std::vector<std::size_t> dims;
+    for (std::size_t dim = 0; dim < box.size(); ++dim) {
+      if (box[dim].count > 1) dims.push_back(dim);
+    }
+    const auto stride_of = [&](std::size_t dim) { return -view.strides[dim]; };
+    const Layout wanted = view.layout(box);
+    if (std::ranges::is_sorted(dims, {}, stride_of)) return fill_layout(*view.base, wanted, out);
+
+    std::ranges::sort(dims, {}, stride_of);
+    Formula::View sorted{view.base, wanted.start, {}};
+    Shape sorted_shape;
+    Shape scratch_strides(box.size());
+    std::int64_t inner = wanted.count();
+    for (const std::size_t dim : dims) {
+      sorted.strides.push_back(view.strides[dim] * box[dim].step);
+      sorted_shape.push_back(box[dim].count);
+      scratch_strides[dim] = inner /= box[dim].count;
+    }
+    const auto values = scratch(wanted.count());
+    fill_layout(*view.base, sorted.layout(whole_box(sorted_shape)), values.get());
+    const Shape shape = shape_of(box);
+    gather(Layout(shape, scratch_strides, whole_box(shape)), width_, values.get(), out);
+  }
+
+  /// The layout's elements ascend.
+  void fill_layout(const Formula& base, Layout layout, std::byte* out) const {
+    if (layout.is_contiguous()) return fill_range(base, layout.start, layout.count(), out);
+    if (const auto box = layout.as_box(base.shape)) return fill_box(base, *box, out);
+    // To fill a short gap and drop it is quicker than to start again after it.
+    constexpr std::int64_t kMostSpanned = 1 << 16;
+    constexpr std::int64_t kShortGap = 256;
+    const std::int64_t span = layout.end() - layout.start;
+    const Layout::Loop row = layout.loops.back();
+    const std::int64_t runs = layout.count() / (row.stride == 1 ? row.count : 1);
+    if (span <= kMostSpanned && span - layout.count() <= runs * kShortGap) {
+      const auto values = scratch(span);
+      fill_range(base, layout.start, span, values.get());
+      return gather(layout, width_, values.get(), out);
+    }
+    Layout::Loop& outer =
+        *std::ranges::find_if(layout.loops, [](auto loop) { return loop.count > 1; });
+    const std::int64_t rest = outer.count - outer.count / 2;
+    outer.count /= 2;
+    fill_layout(base, layout, out);
+    out += layout.count() * width_;
+    layout.start += std::exchange(outer.count, rest) * outer.stride;
+    fill_layout(base, layout, out);
+  }
+
+  const DType dtype_;
+  const std::size_t width_;
+  const FileOf& file_of_;
+};
 
 }  // namespace
 
-void fill(const Part& part, Bytes file, std::byte* out) {
+void fill(const Part& part, const FileOf& file_of, std::byte* out) {
   const Plan& plan = *part.plan;
-  if (const auto start = run_start(part); start && is_plain(plan)) {
-    return convert_run(plan.entry->dtype, file.data() + plan.entry->offset, *start, {part.count, 1},
-                       plan.dtype, out);
-  }
-  for_each_box(part, [&](const Box& box) {
-    fill_box(plan, box, file, out);
-    out += byte_size(plan.dtype, element_count(box));
-  });
-}
-
-Extent source_extent(const Part& part) {
-  const Entry& entry = *part.plan->entry;
-  if (entry.unpacker || part.count == 0) return {};
-  std::int64_t begin = std::numeric_limits<std::int64_t>::max();
-  std::int64_t end = 0;
-  if (const auto start = run_start(part)) {
-    begin = *start;
-    end = begin + part.count;
-  } else {
-    for_each_box(part, [&](const Box& box) {
-      const Layout layout(entry, box);
-      begin = std::min(begin, layout.start);
-      end = std::max(end, layout.end());
-    });
-  }
-  return {entry.offset + byte_size(entry.dtype, begin),
-          entry.offset + byte_size(entry.dtype, end + info(entry.dtype).block_length - 1)};
+  if (plan.formula() == nullptr) return fill_stored(part, file_of(*plan.entry), out);
+  Evaluator(plan.dtype, file_of).fill_range(*plan.formula(), part.first, part.count, out);
 }
 
 }  // namespace tensord

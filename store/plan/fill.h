@@ -2,19 +2,16 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
+#include <functional>
 
-#include "store/base/extent.h"
-#include "store/format/index.h"
 #include "store/plan/plan.h"
 
 namespace tensord {
 
-/// Writes the elements of `part` to `out`, little-endian and row-major, in the plan's dtype.
-/// `file` is the file that holds the plan's entry.
-void fill(const Part& part, Bytes file, std::byte* out);
+/// Gives the file that holds an entry. Only the bytes that for_each_input() names need be there.
+using FileOf = std::function<Bytes(const Entry&)>;
 
-/// From the first byte to the last that fill() reads. Empty if an unpacker supplies them.
-Extent source_extent(const Part& part);
+/// Writes the elements of `part` to `out`, little-endian and row-major, in the plan's dtype.
+void fill(const Part& part, const FileOf& file_of, std::byte* out);
 
 }  // namespace tensord

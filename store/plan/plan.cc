@@ -4,14 +4,11 @@
 
 #include "store/base/fail.h"
 #include "store/base/text.h"
+#include "store/plan/derive.h"
 #include "store/tensor/convert.h"
 
 namespace tensord {
 namespace {
-
-bool is_target(DType dtype) {
-  return dtype == DType::f32 || dtype == DType::f16 || dtype == DType::bf16;
-}
 
 bool can_cast(const Entry& entry, DType dtype) {
   return can_convert(entry.dtype, dtype) || (entry.affine && is_target(dtype));
@@ -22,26 +19,15 @@ Plan plan_entry(const Index& index, std::uint32_t number, std::optional<DType> d
   const Entry& entry = index[number];
   Plan plan{&entry, index.original(number), dtype.value_or(entry.dtype)};
   try {
-    if (!can_cast(entry, plan.dtype)) {
-      if (!is_target(plan.dtype)) {
-        fail(ErrorCode::invalid_argument, "ask for f32, f16, bf16 or the stored {}, not for {}",
-             to_string(entry.dtype), to_string(plan.dtype));
-      }
-      fail(ErrorCode::unsupported, "{} cannot be decoded to {}. It can be had as stored.",
-           to_string(entry.dtype), to_string(plan.dtype));
-    }
-    if (shard && !slice.empty()) {
-      fail(ErrorCode::invalid_argument, "ask for a slice or for a shard, not both");
-    }
-    if (shard || !slice.empty()) {
-      Selection selection = shard ? Selection(entry.shape, *shard) : Selection(entry.shape, slice);
-      if (!selection.keeps_blocks(info(plan.dtype).block_length)) {
+    check_cast(entry, plan.dtype);
+    if (auto selection = selection_of(entry.shape, slice, shard)) {
+      if (!selection->keeps_blocks(info(plan.dtype).block_length)) {
         fail(ErrorCode::invalid_argument,
              "the slice cuts through {}'s blocks of {}. Align it, or ask for f32, f16 or bf16.",
              to_string(plan.dtype), info(plan.dtype).block_length);
       }
-      if (selection.shape() != entry.shape) {
-        plan.cut = std::make_shared<const Cut>(Cut{slice, shard, std::move(selection)});
+      if (selection->shape() != entry.shape) {
+        plan.cut = std::make_shared<const Cut>(Cut{slice, shard, std::move(*selection)});
       }
     }
   } catch (const Error& error) {
@@ -49,6 +35,12 @@ Plan plan_entry(const Index& index, std::uint32_t number, std::optional<DType> d
   }
   plan.elements = element_count(plan.shape());
   return plan;
+}
+
+Derived without_casts(const Derived& derived) {
+  std::vector<Derived::Step> steps = derived.steps();
+  std::erase_if(steps, [](const auto& step) { return std::holds_alternative<DType>(step); });
+  return Derived(std::move(steps));
 }
 
 bool is_onnx_helper(const std::string& name) {
@@ -66,7 +58,45 @@ std::optional<std::uint64_t> Plan::verbatim_offset() const {
   return entry->offset + byte_size(dtype, *flat_start());
 }
 
+bool is_target(DType dtype) {
+  return dtype == DType::f32 || dtype == DType::f16 || dtype == DType::bf16;
+}
+
+void check_cast(const Entry& entry, DType dtype) {
+  if (can_cast(entry, dtype)) return;
+  if (!is_target(dtype)) {
+    fail(ErrorCode::invalid_argument, "ask for f32, f16, bf16 or the stored {}, not for {}",
+         to_string(entry.dtype), to_string(dtype));
+  }
+  fail(ErrorCode::unsupported, "{} cannot be decoded to {}. It can be had as stored.",
+       to_string(entry.dtype), to_string(dtype));
+}
+
+std::optional<Selection> selection_of(const Shape& shape, const Slice& slice,
+                                      const std::optional<Shard>& shard) {
+  if (shard && !slice.empty()) {
+    fail(ErrorCode::invalid_argument, "ask for a slice or for a shard, not both");
+  }
+  if (shard) return Selection(shape, *shard);
+  return slice.empty() ? std::nullopt : std::optional(Selection(shape, slice));
+}
+
+Request request_for(const Plan& plan) {
+  Request request{plan.entry->name};
+  if (plan.formula() != nullptr) {
+    request = plan.derivation->request;
+    // A narrowed plan may be in a dtype that nothing can be cast back to.
+    if (plan.derivation->is_of_one_dtype) request.derived = without_casts(*request.derived);
+  } else if (plan.cut) {
+    request.slice = plan.cut->slice;
+    request.shard = plan.cut->shard;
+  }
+  request.dtype = plan.dtype;
+  return request;
+}
+
 Plan make_plan(const Index& index, const Request& request) {
+  if (request.derived) return derive(index, request);
   return plan_entry(index, index.number_of(request.name), request.dtype, request.slice,
                     request.shard);
 }
@@ -113,7 +143,10 @@ Plan whole_plan(const Index& index, std::uint32_t number, std::optional<DType> d
 Plan narrowed(Plan plan) {
   const DType stored = plan.entry->dtype;
   const std::int64_t block = info(stored).block_length;
-  if (can_convert(stored, plan.dtype) && (!plan.cut || plan.cut->selection.keeps_blocks(block)) &&
+  const bool can_stay = plan.formula() != nullptr
+                            ? plan.derivation->is_of_one_dtype && block == 1
+                            : !plan.cut || plan.cut->selection.keeps_blocks(block);
+  if (can_convert(stored, plan.dtype) && can_stay &&
       byte_size(stored, plan.elements) < plan.bytes()) {
     plan.dtype = stored;
   }

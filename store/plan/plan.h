@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "store/format/index.h"
+#include "store/plan/formula.h"
 #include "store/tensor/selection.h"
 #include "tensord/request.h"
 
@@ -19,8 +20,23 @@ struct Cut {
   Selection selection;
 };
 
-/// One result, checked against the index: which elements of which entry, in what dtype.
+/// What a plan knows of a derived tensor.
+struct Derivation {
+  Request request;
+  Shape shape;
+  /// Null if the plan's entry and cut say it all. The rest is about the formula.
+  Formula::Ptr formula{};
+  std::string key{};
+  std::vector<std::uint32_t> files{};
+  /// Whether all its inputs are stored alike, and cast only once.
+  bool is_of_one_dtype = false;
+  /// Whether it leaves out some elements of its inputs, as one rank's shard does.
+  bool is_partial = false;
+};
+
+/// One result, checked against the index: which elements of which entries, in what dtype.
 struct Plan {
+  /// Of a formula, the first input.
   const Entry* entry = nullptr;
   /// The entry's number or, for an alias, that of its original.
   std::uint32_t number = 0;
@@ -28,12 +44,24 @@ struct Plan {
   std::int64_t elements = 0;
   /// Null for the whole tensor.
   std::shared_ptr<const Cut> cut{};
+  std::shared_ptr<const Derivation> derivation{};
 
-  const Shape& shape() const { return cut ? cut->selection.shape() : entry->shape; }
+  const std::string& name() const { return derivation ? derivation->request.name : entry->name; }
+  const Shape& shape() const {
+    return derivation ? derivation->shape : cut ? cut->selection.shape() : entry->shape;
+  }
+  const Formula* formula() const { return derivation ? derivation->formula.get() : nullptr; }
+  std::span<const std::uint32_t> files() const {
+    return formula() != nullptr ? std::span(derivation->files) : std::span(&entry->file, 1);
+  }
+  bool is_partial() const { return cut || (derivation && derivation->is_partial); }
   std::uint64_t bytes() const { return byte_size(dtype, elements); }
 
   /// Where the elements start in the whole tensor, if they are consecutive there.
-  std::optional<std::int64_t> flat_start() const { return cut ? cut->selection.flat_start() : 0; }
+  std::optional<std::int64_t> flat_start() const {
+    if (formula() != nullptr) return std::nullopt;
+    return cut ? cut->selection.flat_start() : 0;
+  }
 
   /// The byte in the entry's file at which the result lies exactly as it is wanted, if it does.
   std::optional<std::uint64_t> verbatim_offset() const;
@@ -65,7 +93,20 @@ inline std::optional<std::uint32_t> run_position(Use use, const Plan& plan) {
   return use == Use::run ? std::optional(plan.number) : std::nullopt;
 }
 
+/// Whether tensors can be cast to it.
+bool is_target(DType dtype);
+
+/// Throws unless the entry can be had as `dtype`.
+void check_cast(const Entry& entry, DType dtype);
+
+/// What a slice or a shard takes of `shape`, if either is asked for.
+std::optional<Selection> selection_of(const Shape& shape, const Slice& slice,
+                                      const std::optional<Shard>& shard);
+
 Plan make_plan(const Index& index, const Request& request);
+
+/// A request that gives this plan.
+Request request_for(const Plan& plan);
 
 bool passes(const Filter& filter, const std::string& name);
 

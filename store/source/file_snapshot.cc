@@ -32,10 +32,9 @@ std::string version_of(const Index& index, Files files) {
   return fmt::format("{:.16}-{:.16}", layout.text(), copy.text());
 }
 
-FileRange range_of(const Part& part) { return {part.plan->entry->file, source_extent(part)}; }
-
 bool has_shard(const Target* target) {
-  return std::ranges::any_of(target->parts(), [](const Part& part) { return !!part.plan->cut; });
+  return std::ranges::any_of(target->parts(),
+                             [](const Part& part) { return part.plan->is_partial(); });
 }
 
 }  // namespace
@@ -67,9 +66,10 @@ void FileSnapshot::check(std::span<const Parts> all_parts, Ask ask) const {
   std::vector<bool> is_checked(files().size());
   for (const Parts parts : all_parts) {
     for (const Part& part : parts) {
-      const std::uint32_t file = part.plan->entry->file;
-      if (!is_checked[file]) files()[file]->check(ask);
-      is_checked[file] = true;
+      for (const std::uint32_t file : part.plan->files()) {
+        if (!is_checked[file]) files()[file]->check(ask);
+        is_checked[file] = true;
+      }
     }
   }
 }
@@ -87,7 +87,9 @@ bool FileSnapshot::start_if_small(const ReadRequest& request) const {
   std::uint64_t bytes = 0;
   for (const Target* target : request.targets) {
     for (const Part& part : target->parts()) {
-      bytes += ranges.emplace_back(range_of(part)).extent.size() + page_size();
+      for_each_input(part, [&](const InputRange& input) {
+        bytes += ranges.emplace_back(input.range).extent.size() + page_size();
+      });
       if (bytes > kSmallRead) return false;
     }
   }
@@ -101,8 +103,10 @@ std::vector<std::uint32_t> FileSnapshot::mostly_compressed_files(const ReadReque
   std::map<std::uint32_t, std::uint64_t> wanted;
   for (const Target* target : request.targets) {
     for (const Part& part : target->parts()) {
-      const Entry& entry = *part.plan->entry;
-      if (entry.unpacker) wanted[entry.file] += byte_size(entry.dtype, part.count);
+      if (part.plan->formula() == nullptr && !part.plan->entry->unpacker) continue;
+      for_each_input(part, [&](const InputRange& input) {
+        if (input.entry->unpacker) wanted[input.range.file] += input.bytes;
+      });
     }
   }
   std::vector<std::uint32_t> numbers;
@@ -118,8 +122,11 @@ std::vector<Target*> FileSnapshot::joining_other_reads(const ReadRequest& reques
   std::vector<Target*> targets(request.targets.begin(), request.targets.end());
   if (request.ordered_piece_bytes || targets.size() == 1) return targets;
   const auto is_staged = [&](const Target* target) {
-    const auto [file, extent] = range_of(target->parts()[0]);
-    return resources_.staging->has(*files()[file], extent.begin);
+    bool is_found = false;
+    for_each_input(target->parts()[0], [&](const InputRange& input) {
+      is_found |= resources_.staging->has(*files()[input.range.file], input.range.extent.begin);
+    });
+    return is_found;
   };
   std::rotate(targets.begin(), std::ranges::find_if(targets, is_staged), targets.end());
   return targets;
@@ -160,7 +167,9 @@ void FileSnapshot::read(const ReadRequest& request) const {
 void FileSnapshot::page_in(Parts parts, std::optional<std::uint32_t> run_at,
                            const Poll& poll) const {
   std::vector<FileRange> ranges;
-  for (const Part& part : parts) append_joined(ranges, range_of(part));
+  for (const Part& part : parts) {
+    for_each_input(part, [&](const InputRange& input) { append_joined(ranges, input.range); });
+  }
   const std::vector<FileRange> cold = cold_parts(files(), ranges);
   std::vector<FileRange> ahead;
   if (run_at && (!cold.empty() || forecast_.is_active())) {

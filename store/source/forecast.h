@@ -5,7 +5,7 @@
 #include <mutex>
 #include <vector>
 
-#include "store/plan/fill.h"
+#include "store/plan/fill_stored.h"
 
 namespace tensord {
 

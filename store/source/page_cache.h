@@ -5,7 +5,8 @@
 #include <thread>
 #include <vector>
 
-#include "store/plan/fill.h"
+#include "store/base/extent.h"
+#include "store/base/wait.h"
 #include "store/source/mapped_file.h"
 
 namespace tensord {

@@ -11,6 +11,7 @@
 #include "store/base/text.h"
 #include "store/format/cursor.h"
 #include "store/format/file_name.h"
+#include "store/source/hub.h"
 
 namespace tensord {
 namespace {
@@ -24,49 +25,6 @@ constexpr std::size_t kMaxListed = 100'000;
 fs::path normal(const fs::path& path) {
   const fs::path clean = path.lexically_normal();
   return clean.has_filename() ? clean : clean.parent_path();
-}
-
-bool is_within(const fs::path& path, const fs::path& folder) {
-  return !folder.empty() &&
-         std::mismatch(folder.begin(), folder.end(), path.begin(), path.end()).first ==
-             folder.end();
-}
-
-/// `path` with its symlinks resolved, or nothing.
-fs::path real(const fs::path& path) {
-  std::error_code ignored;
-  return fs::canonical(path, ignored);
-}
-
-/// The repository of a Hugging Face cache in whose snapshots or blobs `folder` is, or nothing.
-fs::path repository_of(fs::path folder) {
-  for (; folder.has_relative_path(); folder = folder.parent_path()) {
-    if ((folder.filename() == "snapshots" || folder.filename() == "blobs") &&
-        folder.parent_path().filename().native().find("--") != std::string::npos) {
-      return folder.parent_path();
-    }
-  }
-  return {};
-}
-
-/// Whether `target`, which `path` led to, is a blob of `repository`. One that is in the store which
-/// all repositories share counts only if the way to it is through this repository's own link.
-bool is_blob(const fs::path& target, fs::path path, const fs::path& repository) {
-  constexpr int kMaxLinks = 8;
-  constexpr std::size_t kHashLength = 64;
-  if (repository.empty()) return false;
-  if (is_within(target, repository / "blobs")) return true;
-  if (target.parent_path().parent_path() != repository.parent_path() / "blobs" ||
-      target.filename().native().size() != kHashLength) {
-    return false;
-  }
-  std::error_code error;
-  for (int links = 0; links < kMaxLinks && !error; ++links) {
-    const fs::path folder = real(path.parent_path());
-    if (folder == repository / "blobs") return real(folder / path.filename()) == target;
-    path = folder / fs::read_symlink(path, error);
-  }
-  return false;
 }
 
 /// `path` as as_utf8 spells it within a longer path that is not UTF-8.
@@ -107,12 +65,13 @@ void list_folder(const fs::path& root, const fs::path& relative, int depth,
                  std::set<std::string>& found) {
   FolderEntries folder = read_folder(root / relative);
   for (const std::string& name : folder.folders) {
-    if (!name.starts_with('.') && depth < kMaxListDepth) {
+    if ((!name.starts_with('.') || name == ".cache") && depth < kMaxListDepth) {
       list_folder(root, relative / name, depth + 1, found);
     }
   }
   for (const std::string& name : main_files(std::move(folder.files), has_checkpoint_extension)) {
-    found.insert(as_utf8((relative / name).native()));
+    const std::string id = hub_id(root / relative / name);
+    found.insert(as_utf8(id.empty() ? (relative / name).native() : id));
   }
   if (found.size() > kMaxListed) {
     fail(ErrorCode::limit, "the roots hold more than {} checkpoints, too many to list",
@@ -159,8 +118,7 @@ std::optional<Location> Roots::open(const fs::path& path, const Entry& root) con
   // Roots are resolved anew each time, because one may be a link that the operator retargets.
   const auto holds = [&](const Entry& r) { return is_within(target, real(r.path)); };
   const auto holds_blob = [&](const Entry& r) {
-    const fs::path folder = real(path.parent_path());
-    return is_within(folder, real(r.path)) && is_blob(target, path, repository_of(folder));
+    return is_within(real(path.parent_path()), real(r.path)) && is_own_blob(path, target);
   };
   if (confined_ && !holds(root) && !holds_blob(root) && std::ranges::none_of(roots_, holds)) {
     notify_(fmt::format("refused {}, which leads outside the roots. To serve it, add the root {}.",
@@ -196,10 +154,23 @@ std::optional<Location> Roots::open_spelled(const fs::path& path, const fs::path
   return found;
 }
 
+std::optional<Location> Roots::open_hub_id(const std::string& id) const {
+  for (const Entry& root : roots_) {
+    if (!root.is_folder) continue;
+    for (const fs::path& cache :
+         confined_ ? hub_caches(root.path) : std::vector{default_hub_cache()}) {
+      const fs::path path = normal(hub_path(cache, id));
+      if (auto found = is_within(path, root.path) ? open(path, root) : std::nullopt) return found;
+    }
+  }
+  return std::nullopt;
+}
+
 void Roots::refuse_missing(const std::string& name) const {
   if (!confined_) fail(ErrorCode::checkpoint_not_found, "{}: no such file or folder", quote(name));
   fail(ErrorCode::checkpoint_not_found,
-       "{} is not under the daemon's roots: there is no such file, the daemon may not look there, "
+       "{} is not under the daemon's roots: there is no such file or downloaded model, the daemon "
+       "may not look there, "
        "or it is a link that leads outside (the daemon's log then names the root to add). "
        "\"tensorctl ls\" lists the checkpoints.",
        quote(name));
@@ -219,7 +190,11 @@ Location Roots::locate(const std::string& name) const {
       if (auto found = open_spelled(path, root.path, root)) return std::move(*found);
     }
   }
-  if (is_inside) refuse_missing(name);
+  if (is_inside) {
+    if (auto found = name[0] == '/' ? std::nullopt : open_hub_id(normal(name)))
+      return std::move(*found);
+    refuse_missing(name);
+  }
   // The caller may know a root by the name that its symlinks resolve to.
   for (const Entry& root : roots_) {
     const fs::path base = real(root.path);
@@ -253,7 +228,10 @@ Location Roots::locate_beside(const Location& anchor, const std::string& name) c
 }
 
 std::vector<std::string> Roots::list() const {
-  if (!confined_) fail(ErrorCode::unsupported, "the embedded store has no roots to list");
+  if (!confined_) {
+    fail(ErrorCode::unsupported,
+         "this store serves every file that its user can read, so it has no roots to list");
+  }
   std::set<std::string> found;
   for (const Entry& root : roots_) {
     if (root.is_folder) {
@@ -263,17 +241,6 @@ std::vector<std::string> Roots::list() const {
     }
   }
   return {found.begin(), found.end()};
-}
-
-FolderEntries read_folder(const fs::path& path) {
-  FolderEntries folder;
-  for (fs::directory_iterator it(path, folder.error), end; !folder.error && it != end;
-       it.increment(folder.error)) {
-    std::error_code ignored;
-    const bool is_file = it->is_symlink(ignored) || !it->is_directory(ignored);
-    (is_file ? folder.files : folder.folders).push_back(it->path().filename());
-  }
-  return folder;
 }
 
 }  // namespace tensord

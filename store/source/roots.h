@@ -4,10 +4,10 @@
 #include <functional>
 #include <optional>
 #include <string>
-#include <system_error>
 #include <vector>
 
 #include "store/os/fd.h"
+#include "store/source/paths.h"
 
 namespace tensord {
 
@@ -43,8 +43,8 @@ class Roots {
 
   bool empty() const { return roots_.empty(); }
 
-  /// What a caller's name for a checkpoint stands for. A path that is not UTF-8 may be spelled as
-  /// as_utf8 gives it. Throws if that spelling fits two files.
+  /// What a caller's name for a checkpoint stands for: a path, or else a Hugging Face id. A path
+  /// that is not UTF-8 may be spelled as as_utf8 gives it. Throws if that spelling fits two files.
   Location locate(const std::string& name) const;
 
   /// A file that `anchor`, a folder or a main file, calls `name`.
@@ -61,6 +61,7 @@ class Roots {
   std::optional<Location> open(const std::filesystem::path& path, const Entry& root) const;
   std::optional<Location> open_spelled(const std::filesystem::path& path,
                                        const std::filesystem::path& base, const Entry& root) const;
+  std::optional<Location> open_hub_id(const std::string& id) const;
   const Entry* root_of(const std::filesystem::path& path) const;
   [[noreturn]] void refuse_missing(const std::string& name) const;
 
@@ -68,15 +69,5 @@ class Roots {
   Notify notify_;
   bool confined_ = true;
 };
-
-struct FolderEntries {
-  /// A link counts as a file.
-  std::vector<std::string> files;
-  std::vector<std::string> folders;
-  std::error_code error;
-};
-
-/// The names in a folder, as far as it can be read.
-FolderEntries read_folder(const std::filesystem::path& path);
 
 }  // namespace tensord

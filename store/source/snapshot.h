@@ -71,6 +71,9 @@ class Snapshot {
 
   virtual State state() const = 0;
 
+  /// The user whose bytes these are, if not every caller may read them.
+  virtual std::optional<uid_t> owner() const { return std::nullopt; }
+
   /// Fills and completes each target that it can claim, or throws.
   virtual void read(const ReadRequest& request) const = 0;
 

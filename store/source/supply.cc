@@ -2,28 +2,21 @@
 
 #include <algorithm>
 
+#include "store/plan/fill.h"
+
 namespace tensord {
 namespace {
 
 /// Unmapping interrupts every core that the process runs on, so it is done for this much at once.
 constexpr std::uint64_t kUnmapBytes = 16 << 20;
 
-/// The bytes that `part` needs, unless it needs so few of them that they are better faulted in.
-Extent dense_extent(const Part& part) {
-  const Plan& plan = *part.plan;
-  // Every part of a transposed tensor spans nearly all of it.
-  const Part wanted = plan.entry->strides.empty() ? part : Part{&plan, 0, plan.elements};
-  const Extent extent = source_extent(wanted);
-  constexpr std::uint64_t kSparse = 64;
-  return extent.size() / kSparse > byte_size(plan.entry->dtype, wanted.count) ? Extent{} : extent;
-}
-
 }  // namespace
 
 bool Supply::Piece::has_arrived(std::chrono::milliseconds patience) const {
   const Pages* checked = nullptr;
-  return std::ranges::all_of(sources, [&](const auto& pages) {
-    return std::exchange(checked, pages.get()) == pages.get() || !pages || !pages->pin ||
+  return std::ranges::all_of(sources, [&](const Source& source) {
+    const Pages* pages = source.pages.get();
+    return std::exchange(checked, pages) == pages || pages == nullptr || !pages->pin ||
            pages->pin->has_arrived(patience);
   });
 }
@@ -62,11 +55,11 @@ bool Supply::is_cold(const FileRange& range) {
   return true;
 }
 
-std::shared_ptr<const Supply::Pages> Supply::pages_for(const Part& part) {
-  const Extent extent = uses_mapping_ ? Extent{} : dense_extent(part);
-  if (extent.size() == 0) return nullptr;
-  Pages pages{{part.plan->entry->file,
-               {round_down(extent.begin, kHugePage), round_up(extent.end, kHugePage)}}};
+std::shared_ptr<const Supply::Pages> Supply::pages_for(const InputRange& input) {
+  const Extent& extent = input.range.extent;
+  if (uses_mapping_ || input.is_sparse || extent.size() == 0) return nullptr;
+  Pages pages{
+      {input.range.file, {round_down(extent.begin, kHugePage), round_up(extent.end, kHugePage)}}};
   if (last_ && last_->range.contains(pages.range)) return last_;
 
   const auto& [file, wanted] = pages.range;
@@ -90,7 +83,14 @@ std::shared_ptr<const Supply::Pages> Supply::pages_for(const Part& part) {
 Supply::Piece Supply::prepare(std::vector<Part> parts) {
   Piece piece{std::move(parts)};
   piece.sources.reserve(piece.parts.size());
-  for (const Part& part : piece.parts) piece.sources.push_back(pages_for(part));
+  for (std::size_t i = 0; i < piece.parts.size(); ++i) {
+    const auto earlier = std::ssize(piece.sources);
+    const auto add = [&](const InputRange& input) {
+      piece.sources.push_back({i, input.entry, input.range, pages_for(input)});
+    };
+    for_each_input(piece.parts[i], std::cref(add));
+    std::ranges::sort(piece.sources.begin() + earlier, piece.sources.end(), {}, &Source::entry);
+  }
   return piece;
 }
 
@@ -107,25 +107,28 @@ void Supply::finish(std::span<const FileRange> ahead) {
 }
 
 void Supply::fill(const Piece& piece, std::byte* out) const {
-  for (std::size_t i = 0; i < piece.parts.size(); ++i) {
+  auto first = piece.sources.begin();
+  auto last = first;
+  const FileOf file_of = [&](const Entry& entry) {
+    const auto begin = std::ranges::lower_bound(first, last, &entry, {}, &Source::entry);
+    const auto end = std::ranges::upper_bound(begin, last, &entry, {}, &Source::entry);
+    const auto is_staged = [](const Source& source) { return source.pages && source.pages->pin; };
+    return begin != end && std::all_of(begin, end, is_staged) ? begin->pages->pin->bytes()
+                                                              : files_[entry.file]->bytes();
+  };
+  for (std::size_t i = 0; i < piece.parts.size(); ++i, first = last) {
     const Part& part = piece.parts[i];
-    const Pages* pages = piece.sources[i].get();
-    const MappedFile& file = *files_[part.plan->entry->file];
-    const bool is_staged = pages != nullptr && pages->pin;
-    tensord::fill(part, is_staged ? pages->pin->bytes() : file.bytes(),
-                  out + (part.offset - piece.parts[0].offset));
-    if (file.has_faulted()) file.fail_reading();
+    while (last != piece.sources.end() && last->part == i) ++last;
+    tensord::fill(part, file_of, out + (part.offset - piece.parts[0].offset));
+    for (const std::uint32_t file : part.plan->files()) {
+      if (files_[file]->has_faulted()) files_[file]->fail_reading();
+    }
   }
 }
 
 void Supply::retire(Piece piece) {
-  for (std::size_t i = 0; i < piece.parts.size(); ++i) {
-    const Part& part = piece.parts[i];
-    if (piece.sources[i]) {
-      release(std::exchange(piece.sources[i], nullptr));
-    } else {
-      unmap_later({part.plan->entry->file, source_extent(part)});
-    }
+  for (Source& source : piece.sources) {
+    source.pages ? release(std::exchange(source.pages, nullptr)) : unmap_later(source.range);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "store/plan/inputs.h"
 #include "store/source/page_cache.h"
 #include "store/source/staging.h"
 
@@ -21,11 +22,20 @@ class Supply {
     std::uint64_t new_bytes = 0;
   };
 
-  /// Some parts, and where the bytes of each are.
+  /// Where the bytes of one input are.
+  struct Source {
+    /// The place of its part in the piece.
+    std::size_t part;
+    const Entry* entry;
+    FileRange range;
+    /// Null if the elements are scattered or compressed.
+    std::shared_ptr<const Pages> pages;
+  };
+
   struct Piece {
     std::vector<Part> parts;
-    /// For each part. Null for one whose elements are scattered or compressed.
-    std::vector<std::shared_ptr<const Pages>> sources{};
+    /// Sorted by part, and then by entry.
+    std::vector<Source> sources{};
 
     /// Waits up to `patience` for each. Throws if they cannot be read.
     bool has_arrived(std::chrono::milliseconds patience = {}) const;
@@ -56,7 +66,7 @@ class Supply {
   bool has_staged() const { return staged_bytes_ > 0; }
 
  private:
-  std::shared_ptr<const Pages> pages_for(const Part& part);
+  std::shared_ptr<const Pages> pages_for(const InputRange& input);
   bool is_cold(const FileRange& range);
   void release(const std::shared_ptr<const Pages>& pages);
   void unmap_later(const FileRange& range);

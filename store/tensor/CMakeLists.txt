@@ -1,7 +1,7 @@
 find_package(hwy REQUIRED)
 
 tensord_folder(tensor
-  SOURCES convert.cc dequantise.cc dtype.cc kernels.cc selection.cc slice.cc
+  SOURCES convert.cc dequantise.cc derived.cc dtype.cc kernels.cc selection.cc slice.cc
   USES tensord_base
   PRIVATE hwy::hwy)
 # Highway includes each file of kernels again, by name, for every instruction set.

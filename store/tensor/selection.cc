@@ -49,6 +49,18 @@ std::int64_t element_count(const Box& box) {
   return product;
 }
 
+Box whole_box(const Shape& shape) {
+  Box box;
+  for (const std::int64_t size : shape) box.push_back({0, 1, size});
+  return box;
+}
+
+Shape shape_of(const Box& box) {
+  Shape shape(box.size());
+  std::ranges::transform(box, shape.begin(), &Run::count);
+  return shape;
+}
+
 Selection::Selection(const Shape& source, const Slice& slice) : source_(source) {
   const auto ellipses = std::ranges::count_if(
       slice, [](const auto& item) { return std::holds_alternative<Ellipsis>(item); });

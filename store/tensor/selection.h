@@ -25,15 +25,26 @@ using Box = std::vector<Run>;
 
 std::int64_t element_count(const Box& box);
 
+/// All of a tensor.
+Box whole_box(const Shape& shape);
+
+Shape shape_of(const Box& box);
+
 /// The elements that a slice or a shard takes from a tensor of a known shape.
 class Selection {
  public:
+  /// A dimension's runs, one after another. Only a shard with sections has more than one.
+  using Axis = std::vector<Run>;
+
   /// Both throw if the request does not fit `source`.
   Selection(const Shape& source, const Slice& slice);
   Selection(const Shape& source, const Shard& shard);
 
   /// The shape of the result.
   const Shape& shape() const { return shape_; }
+
+  /// One for each dimension of the source.
+  const std::vector<Axis>& axes() const { return axes_; }
 
   /// Where the elements start in the row-major source, if they are consecutive there.
   std::optional<std::int64_t> flat_start() const { return flat_start_; }
@@ -49,9 +60,6 @@ class Selection {
   std::string key() const;
 
  private:
-  /// A dimension's runs, one after another. Only a shard with sections has more than one.
-  using Axis = std::vector<Run>;
-
   void find_flat_start();
   void visit_boxes(std::size_t dim, std::int64_t first, std::int64_t count, Box& box,
                    const std::function<void(const Box&)>& visit) const;

@@ -14,8 +14,11 @@ tensord_test(daemon
   disk_test.cc
   memory_test.cc
   mount_test.cc
+  naming_test.cc
   operation_test.cc
-  process_test.cc)
+  process_test.cc
+  run_test.cc
+  share_test.cc)
 target_link_libraries(daemon_test PRIVATE harness nlohmann_json::nlohmann_json)
 set_source_files_properties(cold_test.cc disk_test.cc PROPERTIES
   COMPILE_DEFINITIONS FAULTY_FS="${PROJECT_BINARY_DIR}/tests/faulty_fs")

@@ -65,6 +65,26 @@ TEST_CASE_FIXTURE(Model,
   CHECK(comparison.unused == Words{"/Constant_1", "a.Unsqueeze_2"});
 }
 
+TEST_CASE("a builder fuses matrices, and a shard takes its share of each") {
+  const Served served({{"attn.q", DType::bf16, {4, 2}}, {"attn.k", DType::bf16, {2, 2}}});
+  const std::string q = sample_bytes(served.tensors[0]);
+  const std::string k = sample_bytes(served.tensors[1]);
+  const std::vector<std::pair<std::string, Shape>> parts{{"q", {4, 2}}, {"k", {2, 2}}};
+  const VarBuilder attention = VarBuilder(served.open(), DType::bf16) / "attn";
+  const Tensor fused = attention.get_fused(parts);
+  CHECK((fused.name() == "attn.q+attn.k" && fused.shape() == Shape{6, 2} &&
+         bytes_of(fused) == q + k));
+  CHECK(bytes_of(attention.get_fused(parts, 0, Shard{0, 1, 2})) == q.substr(8) + k.substr(4));
+  CHECK_FAILS(attention.get_fused(parts, 1), invalid_argument, "[4, 2] and [2, 2]");
+  CHECK_FAILS(attention.get_fused({{"q", {4, 2}}, {"k", {3, 2}}}), invalid_argument,
+              "expects [3, 2]");
+
+  const VarBuilder dry = VarBuilder(DType::bf16) / "attn";
+  CHECK(dry.get_fused(parts, -2).shape() == Shape{6, 2});
+  CHECK(dry.compare(served.open()).unused.empty());
+  CHECK(bytes_of(dry.fetch(served.open()).at(0)) == q + k);
+}
+
 TEST_CASE_FIXTURE(Model, "each weight map is a fresh one, all f32, over the same memory") {
   const Checkpoint checkpoint = open();
   WeightMap first(checkpoint);

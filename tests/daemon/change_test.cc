@@ -81,6 +81,20 @@ TEST_CASE("one shard of several is replaced") {
   CHECK_FAILS(after.load(), changed, "changed, reopen");
 }
 
+TEST_CASE("a derived tensor is checked against every file that it reads") {
+  const Served served;
+  const std::vector<Spec> tensors = vectors(2, 64);
+  write_sample(served.root / "a.safetensors", {tensors[0]});
+  write_sample(served.root / "b.safetensors", {tensors[1]});
+  write_file(served.root / "model.safetensors.index.json",
+             R"({"weight_map":{"t0":"a.safetensors","t1":"b.safetensors"}})");
+  const Checkpoint checkpoint = served.open("model.safetensors.index.json");
+  const Derived both = Derived::concat({Derived("t0"), Derived("t1")});
+  CHECK(bytes_of(checkpoint.get(both)) == sample_bytes(tensors[0]) + sample_bytes(tensors[1]));
+  write_sample(served.root / "b.safetensors", {tensors[1]}, 2);
+  CHECK_FAILS(checkpoint.get(both), changed, "reopen");
+}
+
 TEST_CASE("a half-written file is refused, even at its full size") {
   const Served served;
   const std::string whole = read_file(served.path);

@@ -86,6 +86,20 @@ TEST_CASE_FIXTURE(Cold, "ranks and dtypes that come at about one time read the f
       (kIsSanitised || eventually([&] { return memory_of(daemon.pid(), "RssAnon") < 30 * kMiB; })));
 }
 
+TEST_CASE_FIXTURE(Cold, "a derived tensor reads its inputs once, and leaves no intermediate") {
+  const std::vector<Spec> tensors = vectors(4, 2 * kMiB);
+  write_shards("folder", tensors, 1);
+  const Checkpoint checkpoint = open("folder");
+  const Derived fused = Derived::concat({Derived("t0"), Derived("t3"), Derived("t1")});
+  const Reads reads = reads_for([&] {
+    CHECK((bytes_of(checkpoint.get(fused)) ==
+           sample_bytes(tensors[0]) + sample_bytes(tensors[3]) + sample_bytes(tensors[1])));
+  });
+  CHECK(reads.bytes < 13 * kMiB);
+  CHECK(resident() < kMiB);
+  CHECK(daemon.stat("cached_bytes") == 12 * kMiB);
+}
+
 TEST_CASE_FIXTURE(Cold, "a lone slice reads only what it needs") {
   write_sparse(disk / "model", {{"w", DType::bf16, {1 << 16, 4096}}});
   const Checkpoint checkpoint = open("model");

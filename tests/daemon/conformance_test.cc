@@ -3,6 +3,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 #include <random>
 #include <thread>
@@ -102,6 +103,28 @@ TEST_CASE_FIXTURE(Transport, "random slices equal a naive model") {
     CHECK(part.shape() == picked.shape);
     CHECK((bytes_of(part) == picked.take(bytes_of(whole), byte_size(whole.dtype(), 1))));
   }
+}
+
+TEST_CASE_FIXTURE(Transport,
+                  "a derived tensor is made of stored ones, with a shard of the outcome") {
+  const Checkpoint checkpoint = open();
+  const Derived both = Derived::stack({Derived("layer.0.weight"), Derived("layer.1.weight")});
+  CHECK((bytes_of(checkpoint.get(both)) == sample_bytes(kTensors[1]) + sample_bytes(kTensors[2])));
+
+  const Tensor large = checkpoint.get("large", {.dtype = DType::f32});
+  const Derived wide = Derived::concat({Derived("large"), Derived("large").slice({Range{0, 500}})});
+  const std::vector<Request> requests{{"mine", DType::f32, {}, Shard{1, 1, 2}, wide.transpose()}};
+  const Tensor part = checkpoint.get_many(requests).at(0);
+  CHECK(part.name() == "mine");
+  REQUIRE(part.shape() == Shape{1031, 1000});
+  std::vector<float> wanted;
+  for (std::size_t column = 0; column < 1031; ++column) {
+    for (std::size_t row = 1000; row < 2000; ++row) {
+      wanted.push_back(large.span<float>()[row % 1500 * 1031 + column]);
+    }
+  }
+  CHECK(std::ranges::equal(part.span<float>(), wanted));
+  CHECK_FAILS(checkpoint.get(both.reshape({7})), invalid_argument, "[2, 12, 70] cannot become [7]");
 }
 
 TEST_CASE_FIXTURE(Transport, "a batch takes globs and shard rules") {

@@ -43,7 +43,7 @@ class RawClient {
 
  private:
   Fd socket_{::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), "cannot create a socket"};
-  FrameChannel channel_{socket_.get(), true};
+  FrameChannel channel_{socket_.get()};
 };
 
 }  // namespace tensord::test

@@ -91,6 +91,18 @@ void redeploy(Served& origin, std::uint64_t seed, std::optional<std::uint64_t> s
 
 }  // namespace
 
+TEST_CASE("a node has its origin make a derived tensor, which crosses in the narrower dtype") {
+  const Fleet fleet(large());
+  const Derived fused =
+      Derived::stack({Derived("t2"), Derived("t0")}).cast(DType::f32).reshape({4, -1}).transpose();
+  const GetOptions half{.shard = Shard{0, 1, 2}};
+  const std::string wanted = bytes_of(fleet.origin.open().get(fused, half));
+  for (int worker = 0; worker < 2; ++worker)
+    CHECK((bytes_of(fleet.open().get(fused, half)) == wanted));
+  fleet.check_sent(8 * kMiB, 32 << 10);
+  CHECK(fleet.node.stat("decoded_bytes_total") == 16 * kMiB);
+}
+
 TEST_CASE("a node fetches only what is asked for, in the narrower dtype") {
   const Fleet fleet({{"a", DType::bf16, {1024, 1024}}, {"b", DType::f32, {1024, 1024}}});
   constexpr std::uint64_t kSlack = 8 << 10;

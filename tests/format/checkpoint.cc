@@ -31,7 +31,9 @@ std::vector<Bytes> MemoryCheckpoint::opened() const {
 
 std::string MemoryCheckpoint::get(const Part& part) const {
   std::string out(byte_size(part.plan->dtype, part.count), '\0');
-  fill(part, files_[part.plan->entry->file].bytes, reinterpret_cast<std::byte*>(out.data()));
+  fill(
+      part, [&](const Entry& entry) { return files_[entry.file].bytes; },
+      reinterpret_cast<std::byte*>(out.data()));
   return out;
 }
 

@@ -6,6 +6,7 @@ tensord_test(store
   cache_test.cc
   catalog_test.cc
   depth_test.cc
+  derive_test.cc
   fill_test.cc
   kernel_test.cc
   machine_test.cc

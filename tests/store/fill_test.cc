@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "store/plan/fill_stored.h"
 #include "store/plan/pieces.h"
 #include "store/tensor/convert.h"
 #include "tests/support/expect.h"
@@ -63,7 +64,9 @@ struct Stored {
       std::string masked(file.size(), '\x55');
       masked.replace(extent.begin, extent.end - extent.begin, file, extent.begin,
                      extent.end - extent.begin);
-      fill(piece[0], as_bytes(masked), reinterpret_cast<std::byte*>(&out[piece[0].offset]));
+      fill(
+          piece[0], [&](const Entry&) { return as_bytes(masked); },
+          reinterpret_cast<std::byte*>(&out[piece[0].offset]));
     }
     return out;
   }

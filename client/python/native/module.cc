@@ -1,4 +1,5 @@
 // tensord._native: the C++ client, call for call. The package adds defaults, types and docstrings.
+#include <malloc.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
@@ -6,7 +7,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
+
+#include <algorithm>
 
 #include "client/python/native/call.h"
 #include "client/python/native/framework.h"
@@ -34,6 +38,32 @@ Shard to_shard(const ShardTuple& shard) {
 
 std::optional<Shard> to_shard(const std::optional<ShardTuple>& shard) {
   return shard ? std::optional(to_shard(*shard)) : std::nullopt;
+}
+
+/// A stored tensor's name, or the steps of a derived one: each an operation and its argument.
+using Wanted = std::variant<std::string,
+                            std::vector<std::pair<std::string, std::variant<std::string, Shape>>>>;
+
+Derived::Step to_step(const std::string& operation,
+                      const std::variant<std::string, Shape>& argument) {
+  if (const auto* text = std::get_if<std::string>(&argument)) {
+    if (operation == "stored") return Derived::Stored{*text};
+    return operation == "cast" ? Derived::Step(parse_dtype(*text)) : parse_slice(*text);
+  }
+  const auto& numbers = std::get<Shape>(argument);
+  if (operation == "permute") return Derived::Permute{numbers};
+  if (operation == "reshape") return Derived::Reshape{numbers};
+  if (operation == "transpose") return Derived::Transpose{numbers.at(0), numbers.at(1)};
+  return Derived::Join{numbers.at(0), numbers.at(1), operation == "stack"};
+}
+
+Request to_request(const Wanted& wanted) {
+  if (const auto* name = std::get_if<std::string>(&wanted)) return {*name};
+  std::vector<Derived::Step> steps;
+  for (const auto& [operation, argument] : std::get<1>(wanted)) {
+    steps.push_back(to_step(operation, argument));
+  }
+  return {.derived = Derived(std::move(steps))};
 }
 
 /// Paths come as bytes, because they need not be UTF-8.
@@ -68,12 +98,17 @@ Filter make_filter(DTypeName dtype, Names include, Names exclude,
   return filter;
 }
 
-Client connect(Timeout timeout, const nb::bytes& endpoint, double wait, const nb::bytes& token_file,
-               const nb::bytes& tls_ca, const nb::bytes& tls_cert, const nb::bytes& tls_key) {
+Client connect(Timeout timeout, const nb::bytes& endpoint, Timeout wait,
+               const nb::bytes& token_file, const nb::bytes& tls_ca, const nb::bytes& tls_cert,
+               const nb::bytes& tls_key) {
   const ConnectOptions options{
-      to_path(endpoint),   std::chrono::ceil<std::chrono::milliseconds>(to_duration(wait)),
-      to_path(token_file), to_path(tls_ca),
-      to_path(tls_cert),   to_path(tls_key)};
+      to_path(endpoint),
+      wait ? std::optional(std::chrono::ceil<std::chrono::milliseconds>(to_duration(*wait)))
+           : std::nullopt,
+      to_path(token_file),
+      to_path(tls_ca),
+      to_path(tls_cert),
+      to_path(tls_key)};
   const Call released(timeout);
   return Client::connect(options, released.options());
 }
@@ -81,9 +116,11 @@ Client connect(Timeout timeout, const nb::bytes& endpoint, double wait, const nb
 nb::tuple options_of(const Client& client) {
   const ConnectOptions& options = client.options();
   const auto path = [](const std::string& text) { return nb::bytes(text.data(), text.size()); };
-  return nb::make_tuple(path(options.endpoint), std::chrono::duration<double>(options.wait).count(),
-                        path(options.token_file), path(options.tls_ca), path(options.tls_cert),
-                        path(options.tls_key));
+  return nb::make_tuple(
+      path(options.endpoint),
+      options.wait ? Timeout(std::chrono::duration<double>(*options.wait).count()) : std::nullopt,
+      path(options.token_file), path(options.tls_ca), path(options.tls_cert),
+      path(options.tls_key));
 }
 
 Checkpoint open(const Client& client, Timeout timeout, const nb::bytes& checkpoint,
@@ -94,22 +131,28 @@ Checkpoint open(const Client& client, Timeout timeout, const nb::bytes& checkpoi
 }
 
 nb::object get(const Checkpoint& checkpoint, Timeout timeout, const Framework& framework,
-               const std::string& name, DTypeName dtype, std::string_view slice,
+               const Wanted& wanted, DTypeName dtype, std::string_view slice,
                const std::optional<ShardTuple>& shard, bool read_only, const std::string& version) {
   return framework.array(call(timeout, [&](const CallOptions& options) {
-    return checkpoint.get(
-        name, {to_dtype(dtype), parse_slice(slice), to_shard(shard), read_only, version, options});
+    const Request request = to_request(wanted);
+    const GetOptions how{to_dtype(dtype), parse_slice(slice), to_shard(shard), read_only, version,
+                         options};
+    return request.derived ? checkpoint.get(*request.derived, how)
+                           : checkpoint.get(request.name, how);
   }));
 }
 
 nb::list get_many(const Checkpoint& checkpoint, Timeout timeout, const Framework& framework,
-                  const std::vector<std::tuple<std::string, std::optional<std::string>, std::string,
+                  const std::vector<std::tuple<Wanted, std::optional<std::string>, std::string,
                                                std::optional<ShardTuple>>>& wanted,
                   bool read_only) {
   std::vector<Request> requests;
   requests.reserve(wanted.size());
-  for (const auto& [name, dtype, slice, shard] : wanted) {
-    requests.push_back({name, to_dtype(dtype), parse_slice(slice), to_shard(shard)});
+  for (const auto& [tensor, dtype, slice, shard] : wanted) {
+    Request& request = requests.emplace_back(to_request(tensor));
+    request.dtype = to_dtype(dtype);
+    request.slice = parse_slice(slice);
+    request.shard = to_shard(shard);
   }
   return framework.list(call(timeout, [&](const CallOptions& options) {
     return checkpoint.get_many(requests, {read_only, options});
@@ -158,18 +201,39 @@ std::uint64_t warm(const Checkpoint& checkpoint, Timeout timeout, const Filter& 
   return checkpoint.warm(filter, report, released.options());
 }
 
+/// An address and a size. The caller keeps the memory alive.
+using Block = std::pair<std::uintptr_t, std::int64_t>;
+
+Tensor borrow(const Block& block) {
+  return {"",
+          DType::u8,
+          {block.second},
+          {std::shared_ptr<void>(), reinterpret_cast<std::byte*>(block.first)}};
+}
+
+/// A vector of u8 in shared memory for each block.
+nb::list share(const Client& client, Timeout timeout, const Framework& framework,
+               const std::vector<Block>& blocks, bool read_only) {
+  std::vector<Tensor> tensors;
+  std::ranges::transform(blocks, std::back_inserter(tensors), borrow);
+  return framework.list(call(timeout, [&](const CallOptions& options) {
+    return client.share(tensors, {read_only, options});
+  }));
+}
+
 void bind_client(nb::module_& module) {
   module.def("connect", connect);
   nb::class_<Client>(module, "Client")
       .def("options", options_of)
       .def("open", open)
+      .def("share", share)
       .def("checkpoints", ask<&Client::checkpoints, Client>)
       .def("files",
            [](const Client& client, Timeout timeout) {
              return tuples(ask<&Client::files>(client, timeout), [](const LoadedFile& file) {
                return nb::make_tuple(file.path, file.version, file.format, file.aliases, file.size,
                                      file.tensors, file.resident_bytes, file.decoded_bytes,
-                                     file.clients);
+                                     file.clients, file.hub_id);
              });
            })
       .def("stats",
@@ -199,6 +263,12 @@ void bind_checkpoint(nb::module_& module) {
       .def("path", &Checkpoint::path)
       .def("version", &Checkpoint::version)
       .def("format", &Checkpoint::format)
+      .def("files",
+           [](const Checkpoint& checkpoint) {
+             return tuples(checkpoint.files(), [](const SourceFile& file) {
+               return nb::make_tuple(file.path, file.size, file.modified_ns);
+             });
+           })
       .def("names", ask<&Checkpoint::names, Checkpoint>)
       .def("metadata", ask<&Checkpoint::metadata, Checkpoint>)
       .def("contains", ask<&Checkpoint::contains, Checkpoint, std::string>)
@@ -241,6 +311,9 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   module.def("is_weight", [](std::string_view dtype) {
     return tensord::is_weight(tensord::parse_dtype(dtype));
   });
+  module.def("shared_bytes",
+             [](const Block& block) { return tensord::shared_bytes(borrow(block).bytes()); });
+  module.def("trim_heap", [] { malloc_trim(0); });
   Framework::bind(module);
   bind_checkpoint(module);
   bind_client(module);

@@ -1,44 +1,18 @@
 """Model weights from one copy in shared memory.
 
+    tensord.patch()  # Libraries' own loaders now share their weights.
+
     checkpoint = tensord.connect().open("smollm2")
     weights = checkpoint.load(dtype="f32", framework="torch")
 
-`tensord.torch` and `tensord.transformers` are imported on first use, and PyTorch with them.
+Under `tensorctl run` every Python process imports this package. So NumPy, PyTorch and the compiled
+client are imported only with the first name that needs them.
 """
 
 import importlib
-from types import ModuleType
 from typing import TYPE_CHECKING
 
-from . import _native
-from . import numpy as numpy
-from ._checkpoint import Checkpoint, TensorInfo
-from ._client import Client, LoadedFile, connect
-from ._errors import (
-    BadCheckpointError,
-    CancelledError,
-    ChangedError,
-    CheckpointNotFoundError,
-    DeadlineExceededError,
-    Error,
-    InternalError,
-    InvalidArgumentError,
-    LimitError,
-    OutOfMemoryError,
-    OutOfRangeError,
-    PermissionDeniedError,
-    PrivateCopyWarning,
-    SkippedWarning,
-    StorageError,
-    TensorNotFoundError,
-    UnauthenticatedError,
-    UnavailableError,
-    UnsupportedError,
-)
-from ._request import Request, Shard
-from ._safe_open import safe_open
-
-__version__ = _native.VERSION
+from ._patch import patch
 
 __all__ = [
     "BadCheckpointError",
@@ -48,6 +22,7 @@ __all__ = [
     "CheckpointNotFoundError",
     "Client",
     "DeadlineExceededError",
+    "Derived",
     "Error",
     "InternalError",
     "InvalidArgumentError",
@@ -67,15 +42,55 @@ __all__ = [
     "UnavailableError",
     "UnsupportedError",
     "connect",
+    "patch",
     "safe_open",
 ]
 
 if TYPE_CHECKING:
+    from . import numpy as numpy
     from . import torch as torch
     from . import transformers as transformers
+    from ._checkpoint import Checkpoint, TensorInfo
+    from ._client import Client, LoadedFile, connect
+    from ._derived import Derived
+    from ._errors import (
+        BadCheckpointError,
+        CancelledError,
+        ChangedError,
+        CheckpointNotFoundError,
+        DeadlineExceededError,
+        Error,
+        InternalError,
+        InvalidArgumentError,
+        LimitError,
+        OutOfMemoryError,
+        OutOfRangeError,
+        PermissionDeniedError,
+        PrivateCopyWarning,
+        SkippedWarning,
+        StorageError,
+        TensorNotFoundError,
+        UnauthenticatedError,
+        UnavailableError,
+        UnsupportedError,
+    )
+    from ._request import Request, Shard
+    from ._safe_open import safe_open
+
+    __version__: str
 else:
 
-    def __getattr__(name: str) -> ModuleType:
-        if name in ("torch", "transformers"):
+    def __getattr__(name: str) -> object:
+        if name in ("numpy", "torch", "transformers"):
             return importlib.import_module(f".{name}", __name__)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name == "__version__":
+            return importlib.import_module("._native", __name__).VERSION
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        for home in ("_errors", "_derived", "_request", "_checkpoint", "_client", "_safe_open"):
+            found = vars(importlib.import_module(f".{home}", __name__))
+            globals().update((each, found[each]) for each in __all__ if each in found)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -8,7 +8,8 @@ from torch.utils._pytree import tree_leaves
 
 from ._deferred import Deferred, Recorder, make_plain
 from ._dtensor import from_part, is_dtensor, local_part, select_part
-from ._undo import can_repoint, repoint, tensors_of
+from ._sharing import named_tensors
+from ._undo import can_repoint, repoint
 
 # All that `load_state_dict` asks of a tensor before it copies to it.
 _CHECKS = (torch.Tensor.shape.__get__, torch.Tensor.is_meta.__get__)
@@ -30,7 +31,7 @@ class Adoption(TorchFunctionMode):  # type: ignore[misc]
         super().__init__()
         self.recorder = recorder
         self._floating = floating
-        self._ties, self._overlapping = _find_ties(tensors_of(module))
+        self._ties, self._overlapping = _find_ties(list(named_tensors(module).values()))
         self._waiting: dict[int, torch.Tensor] = {}
         self._loaded: set[int] = set()
 
@@ -92,7 +93,7 @@ class Adoption(TorchFunctionMode):  # type: ignore[misc]
         if is_dtensor(tensor):
             source = select_part(source, tensor)
         if isinstance(source, Deferred) and is_here and held.is_contiguous():
-            self._waiting[key] = source.to(dtype, copy=True).contiguous()
+            self._waiting[key] = source.contiguous().to(dtype, copy=True)
         else:
             device = "cpu" if is_here else held.device
             with torch.inference_mode(False), torch.no_grad():

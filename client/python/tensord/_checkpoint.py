@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from . import _native
+from ._derived import Derived, for_native
 from ._errors import warn_of_skipped
 from ._frameworks import Array, DTypeLike, dtype_name, framework_named
-from ._request import Globs, Index, Request, Shard, ShardRules, index_text, make_filter
+from ._index import Index, index_text
+from ._request import Globs, Request, Shard, ShardRules, make_filter
 
 
 class TensorInfo(NamedTuple):
@@ -34,6 +36,8 @@ class Opener(Protocol):
     ) -> "Checkpoint": ...
 
     def _limit(self, timeout: float | None) -> float | None: ...
+
+    def _share(self, blocks: list[tuple[int, int]], framework: str) -> list[Array]: ...
 
 
 class Checkpoint:
@@ -91,7 +95,7 @@ class Checkpoint:
 
     def get(
         self,
-        name: str,
+        name: str | Derived,
         index: Index | None = None,
         *,
         dtype: DTypeLike = None,
@@ -104,6 +108,7 @@ class Checkpoint:
         """One tensor, or a slice of it, as an array that points into shared memory.
 
         Args:
+            name: A stored tensor, or a derived one, to whose outcome the other arguments apply.
             index: Integers, ranges with positive steps and `...`, such as `np.s_[0:4, ::2]`.
             dtype: f32, f16 or bf16, to which any real dtype is cast. By default the stored one; a
                 packed one that the framework lacks, such as q4_k, comes as its bytes.
@@ -118,7 +123,7 @@ class Checkpoint:
         return self._native.get(
             self.client._limit(timeout),
             framework_named(framework),
-            name,
+            for_native(name),
             dtype_name(dtype),
             index_text(index),
             shard,
@@ -128,17 +133,19 @@ class Checkpoint:
 
     def get_many(
         self,
-        requests: Iterable[Request | str],
+        requests: Iterable[Request | Derived | str],
         *,
         framework: str = "numpy",
         read_only: bool = False,
         timeout: float | None = None,
     ) -> list[Array]:
         """What `get` gives for each request or name, in order, in one round trip."""
-        whole = (Request(each) if isinstance(each, str) else each for each in requests)
-        wanted = [(r.name, dtype_name(r.dtype), index_text(r.index), r.shard) for r in whole]
+        whole = (Request(each) if isinstance(each, str | Derived) else each for each in requests)
+        items = [
+            (for_native(r.name), dtype_name(r.dtype), index_text(r.index), r.shard) for r in whole
+        ]
         return self._native.get_many(
-            self.client._limit(timeout), framework_named(framework), wanted, read_only
+            self.client._limit(timeout), framework_named(framework), items, read_only
         )
 
     def load(

@@ -1,10 +1,15 @@
 """Connecting to a daemon, and the calls that are not about one open checkpoint."""
 
 import os
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from . import _native
 from ._checkpoint import Checkpoint
+from ._errors import InvalidArgumentError
+from ._frameworks import Array, framework_named
 
 Path: TypeAlias = str | os.PathLike[str]
 
@@ -23,6 +28,8 @@ class LoadedFile(NamedTuple):
     decoded_bytes: int
     """In shared memory."""
     clients: int
+    hub_id: str
+    """Such as "org/name", if it is in a Hugging Face cache, and else empty."""
 
 
 class Client:
@@ -53,14 +60,31 @@ class Client:
         """Reads a checkpoint's index.
 
         Args:
-            checkpoint: A file, a shard index or a model folder, absolute or relative to one of the
-                daemon's roots; or an alias.
+            checkpoint: A file, a shard index or a model folder, or an alias or a Hugging Face id.
+                A relative path is looked for in the working folder, and then under the roots.
             version: A `Checkpoint.version` of this or another worker. By default, the current one.
             variant: Which of a folder's weights: "fp16" for model.fp16.safetensors.
         """
         path = os.fsencode(checkpoint)
         native = self._native.open(self._limit(timeout), path, version or "", variant or "")
         return Checkpoint(self, native)
+
+    def share(
+        self, arrays: Iterable[Array], *, read_only: bool = False, timeout: float | None = None
+    ) -> list[Array]:
+        """NumPy arrays equal to these, in shared memory, where equal bytes are stored once.
+
+        Each keeps the order of its dimensions in memory. `read_only` is as in `Checkpoint.get`.
+        """
+        if isinstance(arrays, np.ndarray):
+            raise TypeError("share takes a list of arrays. For one, write share([array])[0].")
+        dense = [_without_gaps(np.asarray(array)) for array in arrays]
+        blocks = [(array.ctypes.data, array.nbytes) for array in dense]
+        shared = self._share(blocks, "numpy", read_only, timeout)
+        return [
+            np.ndarray(array.shape, array.dtype, block, strides=array.strides)
+            for array, block in zip(dense, shared, strict=True)
+        ]
 
     def checkpoints(self, *, timeout: float | None = None) -> list[str]:
         """The checkpoints under the roots, which are not opened, and the aliases."""
@@ -89,6 +113,17 @@ class Client:
         """Frees what no worker holds, of one checkpoint or all. Returns the bytes. For admins."""
         return self._native.evict(self._limit(timeout), os.fsencode(checkpoint or ""))
 
+    def _share(
+        self,
+        blocks: list[tuple[int, int]],
+        framework: str,
+        read_only: bool = False,
+        timeout: float | None = None,
+    ) -> list[Array]:
+        """A vector of uint8 for each address and size."""
+        wanted = framework_named(framework)
+        return self._native.share(self._limit(timeout), wanted, blocks, read_only)
+
     def _limit(self, timeout: float | None) -> float | None:
         return self.timeout if timeout is None else timeout
 
@@ -99,10 +134,19 @@ class Client:
         return f"<tensord.Client of {self.endpoint or 'the default socket'}>"
 
 
+def _without_gaps(array: Array) -> Array:
+    if array.dtype.hasobject:
+        raise InvalidArgumentError(
+            f"an array of {array.dtype} holds pointers, and cannot be shared"
+        )
+    by_stride = array.transpose(np.argsort(array.strides, kind="stable")[::-1])
+    return array if by_stride.flags.c_contiguous else array.copy(order="K")
+
+
 def connect(
     endpoint: str | None = None,
     *,
-    wait: float = 0,
+    wait: float | None = None,
     timeout: float | None = None,
     token_file: Path | None = None,
     tls_ca: Path | None = None,
@@ -116,6 +160,7 @@ def connect(
             inside this process. By default $TENSORD_ENDPOINT, else this user's own daemon, else
             the system's.
         wait: For how many seconds to keep trying while no daemon answers, now and after a restart.
+            By default $TENSORD_WAIT, else 0.
         timeout: The limit in seconds on this call, and on each later one that is given none.
         token_file: The token to bring. By default $TENSORD_TOKEN_FILE.
         tls_ca: Who signed the daemon's certificate. By default $TENSORD_TLS_CA, else the system's

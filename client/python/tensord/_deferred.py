@@ -7,59 +7,38 @@ one in place, and then goes on in this process. Either way the values are those 
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from . import _plans
 from ._checkpoint import Checkpoint, TensorInfo
-from ._dtensor import local_part
-from ._errors import Error, InvalidArgumentError, UnsupportedError
-from ._frameworks import dtype_name
-from ._request import Request, index_text
+from ._derived import Derived
+from ._errors import Error, UnsupportedError
+from ._plans import RECORDERS, TORCH_DTYPES, Plan
+from ._request import Request
+from ._sharing import dense_parts
 
-TORCH_DTYPES = {
-    name: dtype
-    for dtype in vars(torch).values()
-    if isinstance(dtype, torch.dtype) and (name := dtype_name(dtype)) and not name.startswith("q")
-}
-"""By tensord's names, the dtypes in which a tensor can arrive."""
-
-CAST_TARGETS = (torch.float32, torch.float16, torch.bfloat16)
-
-
-@dataclasses.dataclass(eq=False)
-class _Plan:
-    """The memory that one or more deferred tensors stand for, and how to ask for it."""
-
-    checkpoint: Checkpoint
-    request: Request
-    is_cast: bool = False
-    """A second cast would round differently from one made of the stored values."""
-    base: _Plan | None = None
-    """What this is a slice of. A write to either must show in the other."""
-    refusal: str | None = None
-    """Why the daemon cannot serve it."""
-    value: torch.Tensor | None = None
-
-    @property
-    def is_open(self) -> bool:
-        """Whether the daemon still knows the values: once fetched, they may be written to."""
-        return self.value is None and (self.base is None or self.base.is_open)
+Stored = Callable[[], Mapping[str, torch.Tensor]]
+"""Reads a checkpoint without the daemon."""
 
 
 class Deferred(torch.Tensor):  # type: ignore[misc]
-    """A tensor on the CPU that has a shape and a dtype, and no memory yet."""
+    """A tensor on the CPU that has a shape, strides and a dtype, and no memory yet."""
 
     _recorder: Recorder
-    _plan: _Plan
+    _plan: Plan
 
-    def __new__(cls, recorder: Recorder, plan: _Plan, shape: Any, dtype: torch.dtype) -> Deferred:
-        self: Deferred = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+    def __new__(cls, recorder: Recorder, plan: Plan) -> Deferred:
+        strides = plan.place and plan.place.strides
+        self: Deferred = torch.Tensor._make_wrapper_subclass(
+            cls, plan.shape, strides, dtype=plan.dtype, device=_CPU
+        )
         self._recorder, self._plan = recorder, plan
         recorder._waiting[id(self)] = self
         return self
@@ -69,17 +48,11 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if args and isinstance(first := args[0], Deferred):
-            if first._plan.refusal is not None:
-                raise first._recorder._refuse(first._plan)
-            with torch._C.DisableTorchFunctionSubclass():
-                if function in _NEED_NO_VALUES:
-                    return function(*args, **kwargs)
-                record = _RECORDED.get(function)
-                if record and first._plan.is_open and not first.requires_grad:
-                    recorded = record(*args, **kwargs)
-                    if recorded is not None:
-                        return recorded
+        with torch._C.DisableTorchFunctionSubclass():
+            if function in _NEED_NO_VALUES and args and args[0]._plan.refusal is None:
+                return function(*args, **kwargs)
+            if args and (recorded := _record(function, args[0], args[1:], kwargs)) is not None:
+                return recorded
         make_plain((args, kwargs))
         return function(*args, **kwargs)
 
@@ -98,13 +71,13 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
 
     def _become_plain(self) -> None:
         """Keeps the object and its attributes, so that whoever holds it has the real tensor."""
-        assert self._plan.value is not None
-        plain = self._plan.value.detach().requires_grad_(self.requires_grad)
+        value = self._plan.value
+        assert value is not None
         del self._recorder, self._plan
         # This flag is how torch.nn.Parameter marks a tensor of a subclass.
         is_parameter = self.__dict__.pop("_is_param", False)
         self.__class__ = torch.nn.Parameter if is_parameter else torch.Tensor
-        torch._C._swap_tensor_impl(self, plain)
+        torch._C._swap_tensor_impl(self, value.detach().requires_grad_(self.requires_grad))
 
 
 def make_plain(tree: Any) -> None:
@@ -122,30 +95,47 @@ class Recorder:
 
     Args:
         read_only: As in `Checkpoint.get`.
+        on_failure: If given, it is told when the daemon fails, and the load goes on without it.
     """
 
-    def __init__(self, *, read_only: bool = False) -> None:
+    def __init__(
+        self, *, read_only: bool = False, on_failure: Callable[[Error], None] | None = None
+    ) -> None:
         self.eager = False
         """Whether `to` fetches its result, for code that takes a tensor's memory unseen."""
+        self.failure: Error | None = None
+        """The daemon's first."""
         self._read_only = read_only
-        self._lock = threading.Lock()
+        self._on_failure = on_failure
+        self._lock = threading.RLock()
         self._waiting: weakref.WeakValueDictionary[int, Deferred] = weakref.WeakValueDictionary()
         self._shared: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._failure: Error | None = None
+        self._stored: dict[Checkpoint, Stored] = {}
 
-    def tensors(self, checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
-        """Every entry by name. Any use of one that the daemon skipped raises, with the reason."""
-        entries = {info.name: self._stored(checkpoint, info) for info in checkpoint.tensors()}
+    @property
+    def goes_on(self) -> bool:
+        """Whether the load goes on if the daemon fails."""
+        return self._on_failure is not None
+
+    def tensors(self, checkpoint: Checkpoint, stored: Stored = dict) -> dict[str, torch.Tensor]:
+        """Every entry by name. Any use of one that the daemon skipped raises, with the reason.
+
+        Args:
+            stored: For the case of `on_failure`.
+        """
+        self._stored[checkpoint] = functools.cache(stored)
+        entries = {info.name: self._of_stored(checkpoint, info) for info in checkpoint.tensors()}
         for name, reason in checkpoint.skipped().items():
-            plan = _Plan(checkpoint, Request(name), refusal=reason)
-            entries.setdefault(name, Deferred(self, plan, (), torch.uint8))
+            refusal = f'{checkpoint.path}: "{name}" is needed, but cannot be served: {reason}'
+            plan = Plan(checkpoint, Derived(name), (), torch.uint8, refusal=refusal)
+            entries.setdefault(name, Deferred(self, plan))
         return entries
 
     def fetch(self, tensors: Iterable[torch.Tensor], *, keep_views: bool = False) -> None:
         """Turns these into plain tensors, in one round trip for each checkpoint.
 
         Args:
-            keep_views: Fetch the whole of what a slice was taken from, as it may yet be written to.
+            keep_views: Fetch the whole of what a view was taken from, as it may yet be written to.
         """
         deferred = {id(tensor): tensor for tensor in tensors if isinstance(tensor, Deferred)}
         self._evaluate([tensor._plan for tensor in deferred.values()], keep_views)
@@ -165,108 +155,117 @@ class Recorder:
 
     def check(self) -> None:
         """Raises the first failure to fetch, which a loader may have caught or reworded."""
-        if self._failure is not None:
-            raise self._failure
+        if self.failure is not None and not self.goes_on:
+            raise self.failure
 
     def private_sizes(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> dict[str, int]:
-        """By name, the bytes of the dense tensors on the CPU whose memory is not the daemon's."""
-        parts = ((name, local_part(tensor)) for name, tensor in tensors)
-        return {
-            name: part.nbytes
-            for name, part in parts
-            if part.is_cpu
-            and part.layout == torch.strided
-            and part.untyped_storage() not in self._shared
-        }
+        """By name, the bytes of the tensors on the CPU whose memory is not the daemon's."""
+        sizes: dict[str, int] = {}
+        for name, tensor in tensors:
+            for part in dense_parts(tensor):
+                if part.untyped_storage() not in self._shared:
+                    sizes[name] = sizes.get(name, 0) + part.nbytes
+        return sizes
 
-    def _stored(self, checkpoint: Checkpoint, info: TensorInfo) -> Deferred:
-        shape, dtype = info.shape, TORCH_DTYPES.get(info.dtype)
+    def _of_stored(self, checkpoint: Checkpoint, info: TensorInfo) -> Deferred:
+        derived, shape, dtype = Derived(info.name), info.shape, TORCH_DTYPES.get(info.dtype)
         if dtype is None:  # A quantised tensor stands for the numbers that it encodes.
-            return Deferred(
-                self, _Plan(checkpoint, Request(info.name, "f32")), shape, torch.float32
-            )
+            derived, dtype = derived.cast("f32"), torch.float32
         if info.dtype == "f4":  # PyTorch counts these in pairs.
             shape = (*shape[:-1], shape[-1] // 2)
-        return Deferred(self, _Plan(checkpoint, Request(info.name)), shape, dtype)
+        return Deferred(self, Plan(checkpoint, derived, shape, dtype))
 
-    def _refuse(self, plan: _Plan) -> Error:
-        error = UnsupportedError(
-            f'{plan.checkpoint.path}: "{plan.request.name}" is needed, but cannot be served: '
-            f"{plan.refusal}"
-        )
-        self._failure = self._failure or error
-        return error
-
-    def _evaluate(self, plans: list[_Plan], keep_views: bool) -> None:
+    def _evaluate(self, plans: list[Plan], keep_views: bool) -> None:
+        """A contiguous view is fetched by itself, unless what it is a view of is wanted too."""
         wanted = set(plans)
-        views = {
-            plan: plan.base
+        owners = {
+            plan: place.owner
             for plan in plans
-            if plan.base and (keep_views or plan.base in wanted or not plan.base.is_open)
+            if (place := plan.place)
+            and (keep_views or place.owner in wanted or not plan.is_contiguous)
         }
-        whole = dict.fromkeys(views.get(plan, plan) for plan in plans if plan.value is None)
-        for checkpoint, batch in self._batches(plan for plan in whole if plan.value is None):
+        whole = [owners.get(plan, plan) for plan in plans if plan.value is None]
+        # A tensor made in inference mode could not serve as a parameter outside it.
+        with torch.inference_mode(False):
             try:
-                # A tensor made in inference mode could not serve as a parameter outside it.
-                with torch.inference_mode(False):
-                    values = checkpoint.get_many(
-                        [plan.request for plan in batch],
-                        framework="torch",
-                        read_only=self._read_only,
-                    )
+                self._ask([plan for plan in whole if not _owner_has_value(plan)])
             except Error as error:
-                self._failure = self._failure or error
-                raise
+                if not self.goes_on:
+                    self.failure = self.failure or error
+                    raise
+                self._do_without(error, plans)
+            for plan in plans:
+                if plan.value is None and (place := plan.place) and place.owner.value is not None:
+                    offset = place.owner.value.storage_offset() + place.offset
+                    plan.value = place.owner.value.as_strided(plan.shape, place.strides, offset)
+
+    def _ask(self, plans: list[Plan]) -> None:
+        batches: dict[Checkpoint, list[Plan]] = {}
+        for plan in dict.fromkeys(plans):
+            if plan.refusal is not None:
+                raise UnsupportedError(plan.refusal)
+            batches.setdefault(plan.checkpoint, []).append(plan)
+        for checkpoint, batch in batches.items():
+            if self.failure is not None and self.goes_on:
+                raise self.failure
+            requests = [_request(plan.derived) for plan in batch]
+            values = checkpoint.get_many(requests, framework="torch", read_only=self._read_only)
             with self._lock:
                 for plan, value in zip(batch, values, strict=True):
                     if plan.value is None:
                         plan.value = value
                         self._shared.add(value.untyped_storage())
-        for plan, base in views.items():
-            if plan.value is None and base.value is not None:
-                plan.value = base.value[plan.request.index]
 
-    def _batches(self, plans: Iterable[_Plan]) -> Iterator[tuple[Checkpoint, list[_Plan]]]:
-        batches: dict[Checkpoint, list[_Plan]] = {}
-        for plan in plans:
-            if plan.refusal is not None:
-                raise self._refuse(plan)
-            batches.setdefault(plan.checkpoint, []).append(plan)
-        yield from batches.items()
-
-
-# Each of the following records one operation, or returns None if the daemon cannot do it.
+    def _do_without(self, error: Error, plans: list[Plan]) -> None:
+        """Computes all that is recorded, before anyone can write to what it is computed from."""
+        assert self._on_failure is not None
+        with self._lock:
+            self.failure = self.failure or error
+            for plan in plans + [tensor._plan for tensor in self._waiting.values()]:
+                owner = plan.place.owner if plan.place else plan
+                if plan.value is None and owner.value is None:
+                    owner.value = _plans.compute(owner, self._stored[owner.checkpoint]())
+        self._on_failure(error)
 
 
-def _alias(tensor: Deferred) -> Deferred:
-    return Deferred(tensor._recorder, tensor._plan, tensor.shape, tensor.dtype)
+def _owner_has_value(plan: Plan) -> bool:
+    return (plan.place.owner if plan.place else plan).value is not None
 
 
-def _index(tensor: Deferred, index: Any) -> Deferred | None:
-    if index is Ellipsis:
-        return _alias(tensor)
-    plan, items = tensor._plan, index if isinstance(index, tuple) else (index,)
-    if plan.request.index is not None or dtype_name(tensor.dtype) == "f4":
+def _request(derived: Derived) -> Request:
+    """By name where that says it all, which is quicker."""
+    (_, name), *rest = derived.steps
+    if isinstance(name, str) and [operation for operation, _ in rest] in ([], ["cast"]):
+        return Request(name, rest[0][1] if rest else None)
+    return Request(derived)
+
+
+def _can_record(tensor: object) -> bool:
+    return (
+        isinstance(tensor, Deferred)
+        and tensor._plan.can_go_on
+        and not (tensor.requires_grad and torch.is_grad_enabled())
+    )
+
+
+def _record(function: Any, first: Any, rest: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The outcome as deferred tensors, or None."""
+    is_list = isinstance(first, list | tuple)
+    tensors = first if is_list else (first,)
+    if not tensors or not all(map(_can_record, tensors)):
         return None
-    try:
-        index_text(items)
-    except InvalidArgumentError:
+    recorder, plan = tensors[0]._recorder, tensors[0]._plan
+    if function in _CASTS:
+        return _to(first, *_CASTS[function], *rest, **kwargs)
+    record = RECORDERS.get(function)
+    if record is None or plan.dtype == _PACKED or not _OTHER_SPELLINGS.isdisjoint(kwargs):
         return None
-    shape = torch.empty(tensor.shape, device="meta")[items].shape
-    if shape == tensor.shape:
-        return _alias(tensor)
-    part = dataclasses.replace(plan, request=plan.request._replace(index=items), base=plan)
-    return Deferred(tensor._recorder, part, shape, tensor.dtype)
-
-
-def _copy(tensor: Deferred, dtype: torch.dtype) -> Deferred | None:
-    plan = dataclasses.replace(tensor._plan, base=None)
-    if dtype != tensor.dtype:
-        is_real = not tensor.is_complex() and dtype_name(tensor.dtype) != "f4"
-        if plan.is_cast or not is_real or dtype not in CAST_TARGETS:
-            return None
-        plan.request, plan.is_cast = plan.request._replace(dtype=dtype), True
-    return Deferred(tensor._recorder, plan, tensor.shape, dtype)
+    outcome = record([each._plan for each in first] if is_list else plan, *rest, **kwargs)
+    if isinstance(outcome, tuple):
+        return None if None in outcome else tuple(Deferred(recorder, each) for each in outcome)
+    if outcome is plan and function is torch.Tensor.contiguous:
+        return first
+    return outcome and Deferred(recorder, outcome)
 
 
 def _to(tensor: Deferred, *args: Any, copy: bool = False, **kwargs: Any) -> torch.Tensor | None:
@@ -274,41 +273,43 @@ def _to(tensor: Deferred, *args: Any, copy: bool = False, **kwargs: Any) -> torc
         device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
     except (TypeError, RuntimeError):
         return None
+    recorder, plan = tensor._recorder, tensor._plan
+    dtype = dtype or plan.dtype
     if memory_format not in (None, torch.preserve_format):
         return None
-    dtype = dtype or tensor.dtype
     if device is not None and device.type != "cpu":
         # The daemon's memory is let go as soon as the device has the values.
-        passing = _copy(tensor, tensor.dtype)
-        tensor._recorder.fetch([passing])
+        passing = Deferred(recorder, _plans.copy(plan, plan.dtype) or plan)
+        recorder.fetch([passing])
         return torch.Tensor.to(passing, device, dtype)
-    result = _copy(tensor, dtype) if copy or dtype != tensor.dtype else tensor
-    if tensor._recorder.eager:
-        tensor._recorder.fetch([result])
-    return result
+    if copy or dtype != plan.dtype:
+        if (dtype != plan.dtype == _PACKED) or (made := _plans.copy(plan, dtype)) is None:
+            return None
+        tensor = Deferred(recorder, made)
+    if recorder.eager:
+        recorder.fetch([tensor])
+    return tensor
 
 
-def _contiguous(tensor: Deferred, memory_format: Any = torch.contiguous_format) -> Deferred | None:
-    if memory_format != torch.contiguous_format:
-        return None
-    return tensor if tensor._plan.base is None else _copy(tensor, tensor.dtype)
+_CPU = torch.device("cpu")
+_PACKED = TORCH_DTYPES.get("f4")
+_OTHER_SPELLINGS = {"out", "axis"}
 
-
-_RECORDED: dict[Any, Callable[..., torch.Tensor | None]] = {
-    torch.Tensor.detach: _alias,
-    torch.Tensor.data.__get__: _alias,
-    torch.Tensor.__getitem__: _index,
-    torch.Tensor.contiguous: _contiguous,
-    torch.Tensor.to: _to,
-    torch.Tensor.float: lambda tensor, **options: _to(tensor, torch.float32, **options),
-    torch.Tensor.half: lambda tensor, **options: _to(tensor, torch.float16, **options),
-    torch.Tensor.bfloat16: lambda tensor, **options: _to(tensor, torch.bfloat16, **options),
+_CASTS: dict[Any, tuple[torch.dtype, ...]] = {
+    torch.Tensor.to: (),
+    torch.Tensor.float: (torch.float32,),
+    torch.Tensor.half: (torch.float16,),
+    torch.Tensor.bfloat16: (torch.bfloat16,),
 }
 
 _PROPERTIES = "shape ndim dtype device layout nbytes is_cpu is_cuda is_meta requires_grad grad_fn"
-_METHODS = "size dim numel element_size is_floating_point is_complex requires_grad_ __len__"
+_METHODS = (
+    "size stride dim numel element_size is_floating_point is_complex is_contiguous requires_grad_ "
+    "__len__"
+)
 _NEED_NO_VALUES = {
     *(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES.split()),
     *(getattr(torch.Tensor, name) for name in _METHODS.split()),
     torch.Tensor.requires_grad.__set__,
+    torch.is_floating_point,
 }

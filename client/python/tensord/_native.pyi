@@ -3,12 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from ._derived import Step
 from ._request import Shard
 
 _Timeout: TypeAlias = float | None
 _Info: TypeAlias = tuple[str, str, tuple[int, ...], str | None]
-_File: TypeAlias = tuple[str, str, str, list[str], int, int, int, int, int]
-_Options: TypeAlias = tuple[bytes, float, bytes, bytes, bytes, bytes]
+_File: TypeAlias = tuple[str, str, str, list[str], int, int, int, int, int, str]
+_Wanted: TypeAlias = str | Sequence[Step]
+_Block: TypeAlias = tuple[int, int]
+_Options: TypeAlias = tuple[bytes, _Timeout, bytes, bytes, bytes, bytes]
 
 VERSION: str
 
@@ -24,6 +27,7 @@ class Checkpoint:
     def path(self) -> str: ...
     def version(self) -> str: ...
     def format(self) -> str: ...
+    def files(self) -> list[tuple[str, int, int]]: ...
     def names(self, timeout: _Timeout, /) -> list[str]: ...
     def metadata(self, timeout: _Timeout, /) -> dict[str, str]: ...
     def contains(self, timeout: _Timeout, name: str, /) -> bool: ...
@@ -36,7 +40,7 @@ class Checkpoint:
         self,
         timeout: _Timeout,
         framework: Framework,
-        name: str,
+        wanted: _Wanted,
         dtype: str | None,
         slice: str,
         shard: Shard | None,
@@ -48,7 +52,7 @@ class Checkpoint:
         self,
         timeout: _Timeout,
         framework: Framework,
-        requests: Sequence[tuple[str, str | None, str, Shard | None]],
+        requests: Sequence[tuple[_Wanted, str | None, str, Shard | None]],
         read_only: bool,
         /,
     ) -> list[Any]: ...
@@ -72,6 +76,9 @@ class Checkpoint:
 class Client:
     def options(self) -> _Options: ...
     def open(self, timeout: _Timeout, path: bytes, version: str, variant: str, /) -> Checkpoint: ...
+    def share(
+        self, timeout: _Timeout, framework: Framework, blocks: Sequence[_Block], read_only: bool, /
+    ) -> list[Any]: ...
     def checkpoints(self, timeout: _Timeout, /) -> list[str]: ...
     def files(self, timeout: _Timeout, /) -> list[_File]: ...
     def stats(self, timeout: _Timeout, /) -> list[tuple[str, int]]: ...
@@ -82,7 +89,7 @@ class Client:
 def connect(
     timeout: _Timeout,
     endpoint: bytes,
-    wait: float,
+    wait: _Timeout,
     token_file: bytes,
     tls_ca: bytes,
     tls_cert: bytes,
@@ -99,3 +106,5 @@ def make_filter(
     /,
 ) -> Filter: ...
 def is_weight(dtype: str, /) -> bool: ...
+def shared_bytes(block: _Block, /) -> int: ...
+def trim_heap() -> None: ...

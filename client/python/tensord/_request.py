@@ -1,22 +1,14 @@
-"""Requests, slices, shards and filters, and their translation for the C++ client."""
+"""Requests, shards and filters, and their translation for the C++ client."""
 
-import operator
 from collections.abc import Iterable, Mapping, Sequence
-from types import EllipsisType
-from typing import NamedTuple, SupportsIndex, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from . import _native
-from ._errors import InvalidArgumentError
+from ._derived import Derived
 from ._frameworks import DTypeLike, dtype_name
-
-_Item: TypeAlias = SupportsIndex | slice | EllipsisType
-Index: TypeAlias = _Item | tuple[_Item, ...] | str
-"""NumPy's basic indexing, as `np.s_[0:4, ::2]` or as the text "0:4, ::2"."""
+from ._index import Index
 
 Globs: TypeAlias = str | Iterable[str]
-
-# More than any dimension, and within the client's 64 bits.
-_FAR = 1 << 62
 
 
 class Shard(NamedTuple):
@@ -41,41 +33,10 @@ ShardRules: TypeAlias = Mapping[str, Shard] | Iterable[tuple[str, Shard]]
 class Request(NamedTuple):
     """One tensor for `Checkpoint.get_many`. The fields are those of `Checkpoint.get`."""
 
-    name: str
+    name: str | Derived
     dtype: DTypeLike = None
     index: Index | None = None  # type: ignore[assignment]  # It hides tuple.index.
     shard: Shard | None = None
-
-
-def _number_text(number: SupportsIndex) -> str:
-    return str(max(-_FAR, min(operator.index(number), _FAR)))
-
-
-def _item_text(item: _Item) -> str:
-    if isinstance(item, EllipsisType):
-        return "..."
-    if isinstance(item, slice):
-        bounds = (item.start, item.stop, item.step)
-        return ":".join("" if bound is None else _number_text(bound) for bound in bounds)
-    # To NumPy and PyTorch these are masks and lists of indices, although they convert to integers.
-    is_mask = isinstance(item, bool) or dtype_name(getattr(item, "dtype", None)) == "bool"
-    if is_mask or getattr(item, "ndim", 0) != 0:
-        raise TypeError
-    return _number_text(item)
-
-
-def index_text(index: Index | None) -> str:
-    if index is None:
-        return ""
-    if isinstance(index, str):
-        return index
-    try:
-        return ",".join(map(_item_text, index if isinstance(index, tuple) else (index,)))
-    except TypeError:
-        raise InvalidArgumentError(
-            f'an index is integers, ranges and "...", not {index!r}. '
-            "For any other, get the tensor and index that."
-        ) from None
 
 
 def make_filter(

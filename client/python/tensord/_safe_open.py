@@ -8,9 +8,9 @@ from ._checkpoint import Checkpoint
 from ._client import Client, Path
 from ._errors import InvalidArgumentError
 from ._frameworks import TORCH_NAMES, Array, DTypeLike, dtype_name, framework_named
+from ._index import Index
 from ._paths import open_path
 from ._read_ahead import ReadAhead
-from ._request import Index
 
 Device: TypeAlias = Any
 """Whatever torch.device takes."""

@@ -1,194 +1,197 @@
-"""The three places where tensord enters transformers' loader.
+"""The places where tensord enters transformers' loader.
 
-They are installed once and stay. Each does nothing unless its own thread is inside `Load.active`.
+They are installed once and stay. Each does nothing unless its own thread is inside `Load.active`:
+for `tensord.transformers.from_pretrained` or, under `patch`, for transformers' own.
 """
 
 import contextlib
 import contextvars
 import functools
-import inspect
-import os
-import threading
+import sys
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
-import transformers
-from transformers import modeling_utils
 
+from . import _fallback, _sharing
 from ._checkpoint import Checkpoint, Opener
-from ._deferred import Recorder
-from ._errors import (
-    CheckpointNotFoundError,
-    InvalidArgumentError,
-    PermissionDeniedError,
-    UnsupportedError,
-)
+from ._deferred import Deferred, Recorder
+from ._errors import UnsupportedError
+from ._hooking import by_name, hook, takes
 from ._names import some
-from ._paths import open_path
+from ._patch import is_patched
+
+_MODULE = "transformers.modeling_utils"
+_KNOWN_MAJOR = "5"
 
 _current: contextvars.ContextVar["Load | None"] = contextvars.ContextVar("load", default=None)
 
-# While it builds a model, transformers changes the default dtype and its own classes for the whole
-# process, so two loads at once would spoil each other.
-_one_at_a_time = threading.RLock()
-
-
-def _unlock_in_child() -> None:
-    global _one_at_a_time
-    _one_at_a_time = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_unlock_in_child)
-
 
 class Load:
-    """One call of `from_pretrained`.
+    """One call of `from_pretrained`, as `patch` makes it. Files that the daemon will not serve are
+    left to transformers."""
 
-    The first files that transformers looks for are the model's, and must come from the daemon.
-    Later ones, such as an adapter's, do if the daemon serves them.
-
-    Args:
-        named: What stands in for the model's files, which then need not exist.
-    """
-
-    def __init__(self, client: Opener, named: Checkpoint | None) -> None:
-        self.recorder = Recorder()
-        self.has_started = False
-        """Whether transformers has looked for the model's files."""
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.model: Any = None
         self.loaded: dict[int, torch.Tensor] | None = None
         """By id, the parameters that were read and not initialised, once any have been."""
-        self._client = client
-        self._named = named
+        self.is_refused = False
         self._index: str | None = None
-        self._main: Checkpoint | None = None
         self._served: dict[str, Checkpoint] = {}
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        with _one_at_a_time:
-            _install()
-            token = _current.set(self)
-            try:
-                yield
-            finally:
-                _current.reset(token)
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
 
-    def _find_shards(self, real: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    def private_weights(self, model: Any) -> dict[str, torch.Tensor]:
+        """What transformers has read or computed by itself, but not what it has drawn at random."""
+        tensors = {
+            name: tensor
+            for name, tensor in _sharing.named_tensors(model).items()
+            if self.loaded is None
+            or id(tensor) in self.loaded
+            or not isinstance(tensor, torch.nn.Parameter)
+        }
+        return {name: tensors[name] for name in self.recorder.private_sizes(tensors.items())}
+
+    def find_shards(self, real: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         self._index = arguments["index_filename"]
         return real(**arguments)
 
-    def _find_files(self, real: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-        is_main, self.has_started = not self.has_started, True
-        if is_main and self._named is not None:
-            return self._stand_in(self._named)
+    def find_files(self, real: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         self._index = None
-        # All that this changes is that the Hub is not asked to convert a pickle to safetensors.
-        arguments["is_remote_code"] = True
-        try:
-            files, shards = real(**arguments)
-        except OSError as error:
-            if not is_main:
-                raise
-            raise CheckpointNotFoundError(
-                f"{error} If the weights are elsewhere, name them with checkpoint=."
-            ) from error
-        # transformers reads a GGUF file with a reader of its own.
-        if files and not arguments.get("gguf_file") and self._named is None:
-            optional = () if is_main else (PermissionDeniedError, CheckpointNotFoundError)
-            with contextlib.suppress(*optional):
-                # One checkpoint for all the shards, so that they are of one version.
-                checkpoint = open_path(self._index or files[0], self._client)
-                self._served.update(dict.fromkeys(files, checkpoint))
-                if is_main:
-                    self._main = checkpoint
+        files, shards = real(**arguments)
+        # transformers reads a GGUF file with a reader of its own. The shards are one checkpoint,
+        # so that they are of one version, and so that a weight can be made of several.
+        if files and not arguments.get("gguf_file"):
+            found = self.open(self._index or files[0])
+            self._served.update(() if found is None else dict.fromkeys(files, found))
         return files, shards
 
-    def _stand_in(self, checkpoint: Checkpoint) -> tuple[list[str], dict[str, Any]]:
-        """A shard index of one file, which transformers has no reason to open."""
-        file = f"{checkpoint.path} (served by tensord)"
-        self._main = self._served[file] = checkpoint
-        names = checkpoint.keys()
-        if checkpoint.format == "safetensors":
-            names.sort()  # As that library lists them: the first weight may decide the dtype.
-        tensors = Recorder().tensors(checkpoint)
-        dtype = modeling_utils.get_state_dict_dtype({name: tensors[name] for name in names})
-        files = dict.fromkeys(names, file)
-        return [file], {"dtype": dtype, "all_checkpoint_keys": names, "weight_map": files}
+    def open(self, path: str) -> Checkpoint | None:
+        with _fallback.or_warn():
+            return _fallback.open_whole(path, _fallback.default_client())
+        self.is_refused = True
+        return None
 
-    def _load_weights(self, real: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-        model, files = arguments["model"], arguments["checkpoint_files"] or []
+    def load_weights(self, real: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        self.model, files = arguments["model"], arguments["checkpoint_files"] or []
         is_served = arguments["state_dict"] is None and any(map(self._served.__contains__, files))
         if is_served:
-            arguments["state_dict"] = self._state_dict(model, files)
+            with _fallback.or_warn() if self.recorder.goes_on else contextlib.nullcontext():
+                arguments["state_dict"] = self._state_dict(files)
             # Quantisers hand tensors to other libraries, and to their kernels.
             self.recorder.eager = arguments["load_config"].hf_quantizer is not None
         try:
-            result = real(**arguments)
+            result = _fallback.unpatched(real, **arguments)
         finally:
             self.recorder.check()
         if is_served:
-            self.recorder.forget(arguments["state_dict"].values())
+            self.recorder.forget((arguments["state_dict"] or {}).values())
             self.recorder.finish()
 
         report = result[0] if isinstance(result, tuple) else result  # It is alone in version 5.0.
         absent = {*report.missing_keys, *(name for name, *_ in report.mismatched_keys)}
-        parameters = dict(model.named_parameters(remove_duplicate=False))
-        loaded = {id(weight): weight for name, weight in parameters.items() if name not in absent}
-        main = self._main
-        if is_served and not loaded and main is not None and main is self._served.get(files[0]):
-            raise InvalidArgumentError(
-                f"no weight of {type(model).__name__} is in {main.path}. The model has "
-                f"{some(parameters)}. The checkpoint has {some(main)}. If only the names "
-                "differ, pass key_mapping=."
-            )
+        parameters = self.model.named_parameters(remove_duplicate=False)
+        loaded = {id(weight): weight for name, weight in parameters if name not in absent}
         self.loaded = (self.loaded or {}) | loaded
         return result
 
-    def _state_dict(self, model: Any, files: list[str]) -> dict[str, torch.Tensor]:
+    def _state_dict(self, files: list[str]) -> dict[str, torch.Tensor]:
         state: dict[str, torch.Tensor] = {}
         for source in dict.fromkeys(self._served.get(file, file) for file in files):
             if isinstance(source, str):
-                state |= modeling_utils.load_state_dict(source)
+                state |= _read([source])
                 continue
-            state |= self.recorder.tensors(source)
+            own = [file for file in files if self._served.get(file) is source]
+            state |= self.recorder.tensors(source, functools.partial(_read, own))
             # A weight that cannot be served is not missed if it is tied to one that can.
             skipped = source.skipped()
-            for tie in getattr(model, "all_tied_weights_keys", {}).items():
+            for tie in getattr(self.model, "all_tied_weights_keys", {}).items():
                 for name, other in (tie, tie[::-1]):
                     if name in skipped and other in source:
                         state.pop(name, None)
         return state
 
 
-@functools.cache
-def _install() -> None:
-    hooks: list[tuple[Any, str, Callable[..., Any]]] = [
-        (modeling_utils, "get_checkpoint_shard_files", Load._find_shards),
-        (modeling_utils, "_get_resolved_checkpoint_files", Load._find_files),
-        (modeling_utils.PreTrainedModel, "_load_pretrained_model", Load._load_weights),
+def _read(files: list[str]) -> dict[str, torch.Tensor]:
+    read = functools.partial(_fallback.unpatched, sys.modules[_MODULE].load_state_dict)
+    return {name: tensor for file in files for name, tensor in read(file).items()}
+
+
+def _patched(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`from_pretrained`, and `load_adapter`."""
+    if not is_patched() or _current.get() is not None:
+        return real(*args, **kwargs)
+    if problem := unknown_loader():
+        _fallback.warn_once(problem)
+        return _fallback.unpatched(real, *args, **kwargs)
+    load = Load(Recorder(on_failure=_fallback.warn_once))
+    with load.active():
+        result = real(*args, **kwargs)
+    if load.model is not None and not load.is_refused and load.recorder.failure is None:
+        with _fallback.or_warn():
+            share(load.private_weights(load.model), _fallback.default_client())
+    return result
+
+
+def share(tensors: dict[str, torch.Tensor], client: Opener) -> None:
+    _sharing.share(_sharing.unaliased(tensors.values()), client)
+
+
+def _materialize(
+    real: Callable[..., Any], pool: Any, tensor: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Threads would only take turns at recording. With a device to copy to, they have real work."""
+    is_recorded = isinstance(tensor, Deferred) and bool(args) and args[0] in ("cpu", _CPU)
+    return real(None if is_recorded else pool, tensor, *args, **kwargs)
+
+
+_CPU = torch.device("cpu")
+
+
+def _step(method: str, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if (load := _current.get()) is None:
+        return real(*args, **kwargs)
+    return getattr(load, method)(real, by_name(real, args, kwargs))
+
+
+def _steps(module: ModuleType) -> list[tuple[Any, str, str, tuple[str, ...]]]:
+    """Each function, the method of Load that takes its calls, and the parameters that it reads."""
+    model = getattr(module, "PreTrainedModel", None)
+    reads = ("model", "state_dict", "checkpoint_files", "load_config")
+    return [
+        (module, "get_checkpoint_shard_files", "find_shards", ("index_filename",)),
+        (module, "_get_resolved_checkpoint_files", "find_files", ("is_remote_code",)),
+        (model, "_load_pretrained_model", "load_weights", reads),
     ]
-    if lacking := [name for owner, name, _ in hooks if not hasattr(owner, name)]:
-        raise UnsupportedError(
-            f"tensord does not know the loader of transformers {transformers.__version__}, "
-            f"which lacks {some(lacking)}"
-        )
-    for owner, name, hook in hooks:
-        real = inspect.getattr_static(owner, name)
-        if isinstance(real, staticmethod | classmethod):
-            setattr(owner, name, type(real)(_diverted(real.__func__, hook)))
-        else:
-            setattr(owner, name, _diverted(real, hook))
 
 
-def _diverted(real: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
-    """`real`, or during a load `hook`, which gets `real` and all the arguments by name."""
-    names = list(inspect.signature(real).parameters)
+def unknown_loader() -> UnsupportedError | None:
+    version = sys.modules["transformers"].__version__
+    steps = _steps(sys.modules[_MODULE])
+    lacking = [name for owner, name, _, reads in steps if not takes(owner, name, *reads)]
+    if version.partition(".")[0] == _KNOWN_MAJOR and not lacking:
+        return None
+    why = f"which differs in {some(lacking)}" if lacking else f"only that of {_KNOWN_MAJOR}.x"
+    return UnsupportedError(f"tensord does not know the loader of transformers {version}, {why}")
 
-    @functools.wraps(real)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if (load := _current.get()) is None:
-            return real(*args, **kwargs)
-        return hook(load, real, dict(zip(names, args, strict=False), **kwargs))
 
-    return call
+@functools.cache
+def install(module: ModuleType) -> None:
+    for name in ("from_pretrained", "load_adapter"):
+        if takes(getattr(module, "PreTrainedModel", None), name):
+            hook(module.PreTrainedModel, name, _patched)
+    if unknown_loader():
+        return
+    for owner, name, method, _ in _steps(module):
+        hook(owner, name, functools.partial(_step, method))
+    core = sys.modules.get("transformers.core_model_loading")
+    if core is not None and takes(core, "spawn_materialize", "thread_pool", "tensor", "device"):
+        hook(core, "spawn_materialize", _materialize)

@@ -10,13 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ._dtensor import is_dtensor, local_part
-
-
-def tensors_of(module: torch.nn.Module) -> list[torch.Tensor]:
-    """The parameters, the buffers and the other tensor attributes, each once."""
-    attributes = (value for each in module.modules() for value in vars(each).values())
-    found = (*module.parameters(), *module.buffers(), *attributes)
-    return list({id(each): each for each in found if isinstance(each, torch.Tensor)}.values())
+from ._sharing import named_tensors
 
 
 def has_extra_state(module: torch.nn.Module) -> bool:
@@ -67,7 +61,7 @@ class Undo(TorchDispatchMode):  # type: ignore[misc]
             and type(each).get_extra_state is not torch.nn.Module.get_extra_state
         ]
         self._containers = [(each, each.copy()) for each in _containers(modules)]
-        tensors = tensors_of(module)
+        tensors = named_tensors(module).values()
         self._tensors = [(each, type(each), each.data) for each in tensors if can_repoint(each)]
         self._memory = {_memory_key(data) for _, _, data in self._tensors}
         self._memory.update(_memory_key(each) for each in tensors if not can_repoint(each))

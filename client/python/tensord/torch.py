@@ -1,4 +1,4 @@
-"""In place of `safetensors.torch`, and of `load_state_dict`."""
+"""Shared weights for any PyTorch module, and a stand-in for `safetensors.torch`."""
 
 import inspect
 import re
@@ -8,19 +8,22 @@ from typing import Any, NamedTuple
 
 import torch
 
+from . import _sharing
 from ._adoption import Adoption
 from ._checkpoint import Checkpoint
-from ._client import Client, Path
-from ._deferred import CAST_TARGETS, TORCH_DTYPES, Recorder
+from ._client import Client, Path, connect
+from ._deferred import Recorder
 from ._errors import Error, InvalidArgumentError, PrivateCopyWarning
 from ._frameworks import DTypeLike, dtype_name
 from ._names import some
 from ._paths import open_path
+from ._plans import CAST_TARGETS, TORCH_DTYPES
 from ._safe_open import Device, safe_open
+from ._sharing import Report
 from ._state_dict import StateDict, state_dict_for
 from ._undo import Undo
 
-__all__ = ["IncompatibleKeys", "load_file", "load_into"]
+__all__ = ["IncompatibleKeys", "Report", "load_file", "load_into", "report", "share"]
 
 _SIZE_MISMATCH = re.compile(
     r"size mismatch for (\S+): copying a param with shape torch.Size\((.*?)\) from checkpoint, "
@@ -33,6 +36,26 @@ class IncompatibleKeys(NamedTuple):
 
     missing_keys: list[str]
     unexpected_keys: list[str]
+
+
+def share(module: torch.nn.Module, *, client: Client | None = None) -> Report:
+    """Moves the module's private tensors into shared memory, and returns what `report` would.
+
+    Equal tensors are stored once, whichever worker or model has them. Strides, ties and Parameter
+    objects stay, and a later write is seen by this process alone. If this raises, as when the
+    budget is full, some tensors have moved, and the module has the values that it had.
+
+    Args:
+        client: By default, `tensord.connect()`.
+    """
+    tensors = _sharing.named_tensors(module)
+    _sharing.share(tensors.values(), client or connect())
+    return _sharing.report(tensors)
+
+
+def report(module: torch.nn.Module) -> Report:
+    """How much of the module is in shared memory. A page that a write has copied is private."""
+    return _sharing.report(_sharing.named_tensors(module))
 
 
 def load_file(
@@ -88,23 +111,23 @@ def load_into(
     with Undo(module):
         missing, unexpected = _run_loader(module, state, adoption, opened)
         own = module.state_dict(keep_vars=True)
-        report = IncompatibleKeys(
+        keys = IncompatibleKeys(
             [name for name in missing if not adoption.has_loaded(own.get(name))],
             [name for name in unexpected if name not in state.optional] + state.left_out,
         )
-        if strict and any(report):
+        if strict and any(keys):
             raise InvalidArgumentError(
-                f"{opened.path} does not fit the module. Missing: {some(report.missing_keys)}. "
-                f"Unexpected: {some(report.unexpected_keys)}. Pass prefix= or rename= to match "
+                f"{opened.path} does not fit the module. Missing: {some(keys.missing_keys)}. "
+                f"Unexpected: {some(keys.unexpected_keys)}. Pass prefix= or rename= to match "
                 "the names, or strict=False."
             )
         state.clear()
         adoption.flush()
         recorder.finish()
         # A warning may be set to raise.
-        _warn_if_mostly_missing(own, report, opened)
-        _warn_of_what_is_not_shared(module, report, recorder)
-    return report
+        _warn_if_mostly_missing(own, keys, opened)
+        _warn_of_what_is_not_shared(module, keys, recorder)
+    return keys
 
 
 def _run_loader(
@@ -115,7 +138,7 @@ def _run_loader(
     has_strict = any(each.name == "strict" or each.kind is each.VAR_KEYWORD for each in takes)
     reports = [IncompatibleKeys([], [])]
     watcher = torch.nn.Module.register_load_state_dict_post_hook(
-        module, lambda _, keys: reports.append(keys)
+        module, lambda _, found: reports.append(found)
     )
     try:
         with watcher, adoption, warnings.catch_warnings():
@@ -134,7 +157,7 @@ def _run_loader(
 
 
 def _warn_if_mostly_missing(
-    own: dict[str, Any], report: IncompatibleKeys, checkpoint: Checkpoint
+    own: dict[str, Any], keys: IncompatibleKeys, checkpoint: Checkpoint
 ) -> None:
     sizes = {
         id(tensor): tensor.numel() * tensor.element_size()
@@ -142,21 +165,21 @@ def _warn_if_mostly_missing(
         if isinstance(tensor, torch.Tensor) and not torch.nn.parameter.is_lazy(tensor)
     }
     total = sum(sizes.values())
-    missing = {id(own.get(name)) for name in report.missing_keys}
+    missing = {id(own.get(name)) for name in keys.missing_keys}
     loaded = sum(size for key, size in sizes.items() if key not in missing)
     if 2 * loaded < total:
         warnings.warn(
             f"{checkpoint.path} has only {loaded:,} of the module's {total:,} bytes. Missing: "
-            f"{some(report.missing_keys)}. Unexpected: {some(report.unexpected_keys)}. If the "
+            f"{some(keys.missing_keys)}. Unexpected: {some(keys.unexpected_keys)}. If the "
             "names differ, pass prefix= or rename=.",
             stacklevel=3,
         )
 
 
 def _warn_of_what_is_not_shared(
-    module: torch.nn.Module, report: IncompatibleKeys, recorder: Recorder
+    module: torch.nn.Module, keys: IncompatibleKeys, recorder: Recorder
 ) -> None:
-    missing = set(report.missing_keys)
+    missing = set(keys.missing_keys)
     parameters = [each for each in module.named_parameters() if each[0] not in missing]
     buffers = [each for each in module.named_buffers() if each[0] not in missing]
     if empty := [name for name, tensor in parameters + buffers if tensor.is_meta]:
@@ -169,7 +192,8 @@ def _warn_of_what_is_not_shared(
     if total := sum(copies.values()):
         warnings.warn(
             f"{total:,} bytes of weights are private to this process: {some(copies)}. A load hook "
-            "computed them, or the daemon cannot give their dtype or their layout.",
+            "computed them, or the daemon cannot give their dtype or their layout. "
+            "tensord.torch.share(module) shares them too.",
             PrivateCopyWarning,
             stacklevel=3,
         )

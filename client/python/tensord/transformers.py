@@ -1,19 +1,109 @@
 """Hugging Face models whose parameters live in shared memory."""
 
+import contextlib
 import os
+import threading
 import warnings
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import transformers
+from transformers import modeling_utils
 
-from ._checkpoint import Checkpoint
+from . import _transformers_hooks as hooks
+from ._checkpoint import Checkpoint, Opener
 from ._client import Client, Path, connect
-from ._deferred import TORCH_DTYPES
-from ._errors import CheckpointNotFoundError, InvalidArgumentError, PrivateCopyWarning
+from ._deferred import Recorder
+from ._errors import (
+    CheckpointNotFoundError,
+    Error,
+    InvalidArgumentError,
+    PermissionDeniedError,
+    PrivateCopyWarning,
+)
 from ._frameworks import dtype_name
-from ._transformers_hooks import Load
+from ._names import some
+from ._paths import open_path
+from ._plans import TORCH_DTYPES
 
 __all__ = ["from_pretrained"]
+
+# While it builds a model, transformers changes the default dtype and its own classes for the whole
+# process, so two loads at once would spoil each other.
+_one_at_a_time = threading.RLock()
+
+
+def _unlock_in_child() -> None:
+    global _one_at_a_time
+    _one_at_a_time = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)
+
+
+class _StrictLoad(hooks.Load):
+    """The first files that transformers looks for are the model's, and must come from the daemon.
+    Later ones, such as an adapter's, do if the daemon serves them.
+
+    Args:
+        named: What stands in for the model's files, which then need not exist.
+    """
+
+    def __init__(self, client: Opener, named: Checkpoint | None) -> None:
+        super().__init__(Recorder())
+        self.client = client
+        self.has_started = False
+        """Whether transformers has looked for the model's files."""
+        self._named = named
+        self._main: Checkpoint | None = None
+
+    def find_files(self, real: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        is_main, self.has_started = not self.has_started, True
+        if is_main and self._named is not None:
+            return self._stand_in(self._named)
+        # All that this changes is that the Hub is not asked to convert a pickle to safetensors.
+        arguments["is_remote_code"] = True
+        try:
+            return super().find_files(real, arguments)
+        except OSError as error:
+            if not is_main or isinstance(error, Error):
+                raise
+            raise CheckpointNotFoundError(
+                f"{error} If the weights are elsewhere, name them with checkpoint=."
+            ) from error
+
+    def open(self, path: str) -> Checkpoint | None:
+        if self._main is None:
+            self._main = open_path(path, self.client)
+            return self._main
+        with contextlib.suppress(PermissionDeniedError, CheckpointNotFoundError):
+            return None if self._named is not None else open_path(path, self.client)
+        return None
+
+    def load_weights(self, real: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        files = arguments["checkpoint_files"] or [""]
+        main = self._served.get(files[0]) if arguments["state_dict"] is None else None
+        result = super().load_weights(real, arguments)
+        if main is not None and main is self._main and not self.loaded:
+            raise InvalidArgumentError(
+                f"no weight of {type(self.model).__name__} is in {main.path}. The model has "
+                f"{some(dict(self.model.named_parameters()))}. The checkpoint has {some(main)}. "
+                "If only the names differ, pass key_mapping=."
+            )
+        return result
+
+    def _stand_in(self, checkpoint: Checkpoint) -> tuple[list[str], dict[str, Any]]:
+        """A shard index of one file, which transformers has no reason to open."""
+        file = f"{checkpoint.path} (served by tensord)"
+        self._main = self._served[file] = checkpoint
+        names = checkpoint.keys()
+        if checkpoint.format == "safetensors":
+            names.sort()  # As that library lists them: the first weight may decide the dtype.
+        tensors = Recorder().tensors(checkpoint)
+        dtype = modeling_utils.get_state_dict_dtype({name: tensors[name] for name in names})
+        files = dict.fromkeys(names, file)
+        return [file], {"dtype": dtype, "all_checkpoint_keys": names, "weight_map": files}
 
 
 def from_pretrained(
@@ -26,9 +116,9 @@ def from_pretrained(
 ) -> Any:
     """Calls `model_class.from_pretrained`, which gets its weights from shared memory.
 
-    Nothing is downloaded. Where transformers makes new weights of the stored ones, as it does of
-    Mixtral's experts, a PrivateCopyWarning gives their names and their size. If the checkpoint has
-    none of the model's weights, this raises InvalidArgumentError.
+    Unlike `patch`, it downloads nothing, and raises if the daemon cannot serve the model, or if the
+    checkpoint has none of its weights. A PrivateCopyWarning names any weights that transformers has
+    computed and that the daemon would not take.
 
     Args:
         model_class: An Auto class, such as AutoModelForCausalLM, or a model's own class.
@@ -41,9 +131,12 @@ def from_pretrained(
     _forbid_downloads(options)
     for option in options.keys() & {"dtype", "torch_dtype"}:
         options[option] = TORCH_DTYPES.get(dtype_name(options[option]) or "", options[option])
+    if problem := hooks.unknown_loader():
+        raise problem
     load = _prepare(checkpoint, client, options)
     try:
-        with load.active():
+        with _one_at_a_time, load.active():
+            hooks.install(modeling_utils)
             result = model_class.from_pretrained(name_or_path, *model_args, **options)
     except (OSError, ValueError) as error:
         if not load.has_started and not _is_here(name_or_path, options):
@@ -57,7 +150,7 @@ def from_pretrained(
             f'{model_class.__name__} read the weights of "{name_or_path}" by itself, and none '
             "came from checkpoint=. Name a folder that has only the config files."
         )
-    _warn_of_copies(result[0] if isinstance(result, tuple) else result, load)
+    _share_the_rest(result[0] if isinstance(result, tuple) else result, load)
     return result
 
 
@@ -75,9 +168,9 @@ def _forbid_downloads(options: dict[str, Any]) -> None:
 
 def _prepare(
     checkpoint: Path | Checkpoint | None, client: Client | None, options: dict[str, Any]
-) -> Load:
+) -> _StrictLoad:
     if checkpoint is None:
-        return Load(client or connect(), None)
+        return _StrictLoad(client or connect(), None)
     variant, is_open = options.get("variant"), isinstance(checkpoint, Checkpoint)
     if options.get("gguf_file") or (variant and is_open):
         raise InvalidArgumentError(
@@ -86,7 +179,7 @@ def _prepare(
         )
     if not isinstance(checkpoint, Checkpoint):
         checkpoint = (client or connect()).open(checkpoint, variant=variant)
-    return Load(checkpoint.client, checkpoint)
+    return _StrictLoad(checkpoint.client, checkpoint)
 
 
 def _is_here(name_or_path: Path | None, options: dict[str, Any]) -> bool:
@@ -104,17 +197,16 @@ def _is_here(name_or_path: Path | None, options: dict[str, Any]) -> bool:
     return False
 
 
-def _warn_of_copies(model: Any, load: Load) -> None:
-    copies = load.recorder.private_sizes(
-        (name, parameter)
-        for name, parameter in model.named_parameters()
-        if load.loaded is None or id(parameter) in load.loaded
-    )
-    if total := sum(copies.values()):
-        warnings.warn(
-            f"transformers made {total:,} bytes of weights that are private to this process: "
-            f"{', '.join(copies)}. To share them too, save the model once with "
-            "save_pretrained(folder, save_original_format=False) and load that.",
-            PrivateCopyWarning,
-            stacklevel=3,
-        )
+def _share_the_rest(model: Any, load: _StrictLoad) -> None:
+    private = load.private_weights(model)
+    try:
+        hooks.share(private, load.client)
+    except Error as error:
+        if names := [
+            name for name, each in private.items() if isinstance(each, torch.nn.Parameter)
+        ]:
+            warnings.warn(
+                f"transformers made weights that stay private: {some(names)}. {error}",
+                PrivateCopyWarning,
+                stacklevel=3,
+            )

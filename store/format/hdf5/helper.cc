@@ -104,7 +104,7 @@ class Helper {
     if (setsockopt(socket_.get(), SOL_SOCKET, SO_RCVTIMEO, &interval, sizeof(interval)) != 0) {
       fail_system("cannot start the HDF5 helper");
     }
-    channel_.emplace(socket_.get(), /*accepts_descriptors=*/false);
+    channel_.emplace(socket_.get(), /*most_descriptors=*/0);
     pid_ = spawn(theirs);
   }
   Helper(const Helper&) = delete;

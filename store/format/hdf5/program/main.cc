@@ -112,7 +112,7 @@ class Server {
     dataset->read(query.box, [&](Bytes bytes) { send(Kind::data, as_text(bytes)); });
   }
 
-  FrameChannel channel_{STDIN_FILENO, /*accepts_descriptors=*/true};
+  FrameChannel channel_{STDIN_FILENO};
   std::optional<OpenFile> open_;
 };
 

@@ -1,0 +1,81 @@
+"""The two places where `patch` enters diffusers: a model's `from_pretrained`, and its reading of a
+file. A pipeline calls the first, or transformers' own, for each of its parts."""
+
+import contextvars
+import functools
+import os
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from . import _fallback, _sharing
+from ._deferred import Recorder
+from ._errors import UnsupportedError
+from ._hooking import by_name, hook, takes
+from ._patch import is_patched
+
+
+class _Load:
+    def __init__(self) -> None:
+        self.recorder = Recorder(on_failure=_fallback.warn_once)
+        self.has_failed = False
+
+
+_current: contextvars.ContextVar[_Load | None] = contextvars.ContextVar("load", default=None)
+
+
+def _from_pretrained(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not is_patched():
+        return real(*args, **kwargs)
+    load = _Load()
+    # Quantisers hand tensors to other libraries, and to their kernels.
+    load.recorder.eager = kwargs.get("quantization_config") is not None
+    token = _current.set(load)
+    try:
+        result = real(*args, **kwargs)
+    finally:
+        _current.reset(token)
+    load.recorder.finish()
+    if not load.has_failed and load.recorder.failure is None:
+        tensors = _sharing.named_tensors(result[0] if isinstance(result, tuple) else result)
+        private = [tensors[name] for name in load.recorder.private_sizes(tensors.items())]
+        with _fallback.or_warn():
+            _sharing.share(_sharing.unaliased(private), _fallback.default_client())
+    return result
+
+
+def _load_state_dict(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    load, given = _current.get(), by_name(real, args, kwargs)
+    path, read = (
+        given["checkpoint_file"],
+        functools.partial(_fallback.unpatched, real, *args, **kwargs),
+    )
+    if load is None or not isinstance(path, str | os.PathLike):
+        return real(*args, **kwargs)
+    if str(given.get("map_location", "cpu")) != "cpu" or os.fspath(path).endswith(".gguf"):
+        return read()
+    with _fallback.or_warn():
+        return load.recorder.tensors(_fallback.open_whole(path, _fallback.default_client()), read)
+    load.has_failed = True
+    return read()
+
+
+def _warn_of_version(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if is_patched():
+        version = sys.modules["diffusers"].__version__
+        _fallback.warn_once(UnsupportedError(f"it does not know the loader of diffusers {version}"))
+    return _fallback.unpatched(real, *args, **kwargs)
+
+
+@functools.cache
+def install(module: ModuleType) -> None:
+    is_known = sys.modules["diffusers"].__version__.startswith("0.") and takes(
+        module, "load_state_dict", "checkpoint_file"
+    )
+    if is_known:
+        hook(module, "load_state_dict", _load_state_dict)
+    if takes(getattr(module, "ModelMixin", None), "from_pretrained"):
+        hook(
+            module.ModelMixin, "from_pretrained", _from_pretrained if is_known else _warn_of_version
+        )

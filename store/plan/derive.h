@@ -1,0 +1,14 @@
+#pragma once
+
+#include "store/plan/plan.h"
+
+namespace tensord {
+
+/// The most operations between a stored tensor and a derived one.
+inline constexpr std::size_t kMaxDepth = 32;
+
+/// Checks a request for a derived tensor against the index. One that comes to no more than a slice
+/// of a stored tensor gets the plan of that slice, and so shares its memory.
+Plan derive(const Index& index, const Request& request);
+
+}  // namespace tensord
