@@ -80,32 +80,6 @@ def each_tensor(path: str, endpoint: str | None = None) -> Loaded:
         return [file.get_tensor(name) for name in file.keys()]  # noqa: SIM118
 
 
-def pretrained(folder: str, endpoint: str | None = None, weights: str | None = None) -> Loaded:
-    """A model as f32, through tensord or, with no endpoint, through transformers alone."""
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    auto = transformers.AutoModelForCausalLM
-    if endpoint:
-        model = tensord.transformers.from_pretrained(
-            auto, folder, dtype="f32", checkpoint=weights, client=tensord.connect(endpoint)
-        )
-    else:
-        model = auto.from_pretrained(folder, dtype=torch.float32)
-    return list(model.parameters())
-
-
-def save_tiny_llama(folder: str) -> Loaded:
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    config = transformers.LlamaConfig(
-        vocab_size=64, hidden_size=64, intermediate_size=64, num_hidden_layers=1
-    )
-    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
-    return []
-
-
 def command(*words: str) -> Loaded:
     subprocess.run(words, check=True, stdout=subprocess.DEVNULL)
     return []

@@ -166,6 +166,7 @@ class Daemon:
         while files := self.ctl("files")["files"]:
             for file in files:
                 self.ctl("unload", file["checkpoint"])
+        self.ctl("evict")  # What workers have shared belongs to no checkpoint.
 
 
 def slow_link(address: str, bytes_per_second: float) -> str:
@@ -202,7 +203,9 @@ def refresh_memory(size: int) -> None:
 
 
 def files_of(checkpoint: Path) -> list[Path]:
-    return sorted(checkpoint.iterdir()) if checkpoint.is_dir() else [checkpoint]
+    return (
+        sorted(filter(Path.is_file, checkpoint.iterdir())) if checkpoint.is_dir() else [checkpoint]
+    )
 
 
 def size_of(checkpoint: Path) -> int:

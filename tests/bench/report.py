@@ -51,6 +51,8 @@ def _amount(value: float, unit: str) -> str:
 
 def _ratio(row: Row, interface: str) -> str:
     ratio = row.theirs / row.ours[interface]
+    if row.unit == "%":  # Of these, more is better.
+        ratio = 1 / ratio
     text = f"{ratio:.2f}x" if ratio < 10 else f"{ratio:.0f}x"
     return f"**{text}, missed**" if row.target and ratio < row.target else text
 

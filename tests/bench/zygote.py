@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import jobs
+from . import jobs, library_jobs
 from .launch import BUILD
 
 _pages = ctypes.CDLL(str(BUILD / "lib/libbench_pages.so"))
@@ -42,9 +42,10 @@ def _read(ranges: np.ndarray, whole: bool) -> int:
 def work(connection: socket.socket) -> None:
     lines = connection.makefile("rw", buffering=1)
     name, arguments, rehearsal = json.loads(lines.readline())
-    job = getattr(jobs, name)
+    job = getattr(jobs, name, None) or getattr(library_jobs, name)
     if rehearsal is not None:
-        rehearsed = list(job(*rehearsal))
+        rehearsed = job(*rehearsal)
+        rehearsed = [] if isinstance(rehearsed, float) else list(rehearsed)
         _read(_ranges(rehearsed), whole=False)
         del rehearsed
     print("ready", os.getpid(), file=lines, flush=True)

@@ -213,7 +213,8 @@ class Recorder:
             with self._lock:
                 for plan, value in zip(batch, values, strict=True):
                     if plan.value is None:
-                        plan.value = value
+                        place = plan.place  # Strides that step nowhere still steer some kernels.
+                        plan.value = value.as_strided(plan.shape, place.strides) if place else value
                         self._shared.add(value.untyped_storage())
 
     def _do_without(self, error: Error, plans: list[Plan]) -> None:

@@ -205,6 +205,10 @@ def _permuter(function: Callable[..., Any]) -> Callable[..., Any]:
     return record
 
 
+def _memory_order(tensor: torch.Tensor) -> list[int]:
+    return sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
+
+
 def copy(plan: Plan, dtype: torch.dtype, memory_format: Any = None) -> Plan | None:
     """New memory, laid out as PyTorch would lay it out."""
     derived = plan.derived
@@ -217,12 +221,20 @@ def copy(plan: Plan, dtype: torch.dtype, memory_format: Any = None) -> Plan | No
     made = plan.then(derived, plan.shape, dtype)
     memory_format = memory_format or torch.preserve_format
     if memory_format == torch.contiguous_format or (
-        memory_format == torch.preserve_format and plan.is_contiguous
+        memory_format == torch.preserve_format and plan.place is None
     ):
         return made
-    if (like := _on_meta(torch.empty_like, plan.meta(), memory_format=memory_format)) is None:
+    like = plan.meta()
+    keeps_strides = memory_format == torch.preserve_format and (
+        like.permute(_memory_order(like)).is_contiguous()
+    )
+    if not keeps_strides:
+        like = _on_meta(torch.empty_like, like, memory_format=memory_format)
+    if like is None:
         return None
-    order = sorted(range(like.ndim), key=lambda dim: -like.stride(dim))
+    if like.stride() == made.meta().stride():
+        return made
+    order = _memory_order(like)
     memory = made.then(derived.permute(order), tuple(plan.shape[dim] for dim in order))
     made.place = Place(memory, like.stride(), 0)
     return made

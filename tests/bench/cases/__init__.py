@@ -3,9 +3,11 @@
 from collections.abc import Callable
 
 from ..stage import Stage
-from . import cached, calls, decoding, footprint, storage
+from . import cached, calls, decoding, footprint, libraries, storage
 
 USUAL = ["real", "llama", "small"]
+MIXTURES = ["mixtral", "qwen3_moe"]
+OTHER_LIBRARIES = ["embedder", "reranker", "diffusers", "timm"]
 
 Case = Callable[[Stage, str], None]
 
@@ -16,8 +18,11 @@ CASES: dict[Case, list[str]] = {
     cached.stored: [*USUAL, "tenfold", "large"],
     cached.shards: [*USUAL, "tenfold"],
     cached.safe_open: ["small"],
-    cached.pretrained: ["real"],
     cached.others: ["real", "llama"],
+    libraries.pretrained: ["real", *MIXTURES],
+    libraries.starting_together: MIXTURES,
+    libraries.share: ["real", "llama"],
+    libraries.shared_part: ["real", *MIXTURES, "two ranks", "merged LoRA", *OTHER_LIBRARIES],
     footprint.memory: USUAL,
     footprint.cold_memory: ["llama", "sharded"],
     storage.cold: [*USUAL, "sharded", "tenfold", "large"],

@@ -2,17 +2,14 @@
 
 import contextlib
 import importlib.util
-import shutil
 import subprocess
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-
 from ..builds import Build, size_as
 from ..launch import cpp, run_once, running, size_of, wait_until
 from ..race import Entrant, Entrants
-from ..stage import REAL_MODEL, Stage
+from ..stage import Stage
 from .rivals import FLOAT, RUNAI, of_limit
 
 SLICE = "get_slice + .float()"
@@ -113,24 +110,6 @@ def safe_open(stage: Stage, model: str) -> None:
 
     times = stage.race(ours, stage.peer(rival, "each_tensor", path, values="stored"))
     stage.add(times, "Each tensor through safe_open", "ours", rival, 2)
-
-
-def pretrained(stage: Stage, model: str) -> None:
-    path, folder, tiny = stage.model(model), stage.scratch / model, stage.scratch / "tiny-llama"
-    folder.mkdir()
-    (folder / "model.safetensors").symlink_to(path)
-    shutil.copy(hf_hub_download(REAL_MODEL, "config.json"), folder)
-    run_once(stage.python("save_tiny_llama", tiny))
-
-    def ours(build: Build) -> Entrants:
-        local = build.daemon.local
-        start = build.python("pretrained", folder, local, path, rehearsal=[tiny, local])
-        warm = partial(build.daemon.ctl, "warm", path, "--dtype", "f32")
-        return {"ours/Python": Entrant([start], warm, "f32")}
-
-    rivals = stage.peer("transformers", "pretrained", folder, tiny=tiny)
-    times = stage.race(ours, rivals, rounds=3)
-    stage.add(times, "Later worker, from_pretrained, f32", "ours", "transformers")
 
 
 def others(stage: Stage, model: str) -> None:

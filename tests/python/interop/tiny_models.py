@@ -49,17 +49,82 @@ def randomised(model):
     return model
 
 
+def save_model(model_class, config, folder, **options):
+    randomised(model_class.from_config(config)).bfloat16().save_pretrained(folder, **options)
+    return folder
+
+
+def save_llama(folder, **options):
+    return save_model(transformers.AutoModelForCausalLM, tiny_config("llama"), folder, **options)
+
+
+def save_pipeline(folder):
+    """Stable Diffusion, with other weights under the variant "fp16" and its UNet in shards."""
+    import diffusers
+
+    words = [
+        "<|startoftext|>",
+        "<|endoftext|>",
+        *(f"{c}{end}" for c in "acot" for end in ("", "</w>")),
+    ]
+    vocabulary = {word: number for number, word in enumerate(words)}
+    blocks = {"block_out_channels": (8, 8), "norm_num_groups": 4, "layers_per_block": 1}
+    for variant in (None, "fp16"):
+        pipeline = diffusers.StableDiffusionPipeline(
+            vae=diffusers.AutoencoderKL(
+                down_block_types=["DownEncoderBlock2D"] * 2,
+                up_block_types=["UpDecoderBlock2D"] * 2,
+                **blocks,
+            ),
+            text_encoder=transformers.CLIPTextModel(tiny_config("clip_text_model")),
+            tokenizer=transformers.CLIPTokenizer(vocabulary, [], model_max_length=8),
+            unet=diffusers.UNet2DConditionModel(
+                sample_size=8,
+                down_block_types=["DownBlock2D", "CrossAttnDownBlock2D"],
+                up_block_types=["CrossAttnUpBlock2D", "UpBlock2D"],
+                cross_attention_dim=32,
+                attention_head_dim=2,
+                **blocks,
+            ),
+            scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
+            safety_checker=None,
+            feature_extractor=None,
+            requires_safety_checker=False,
+        )
+        if variant:
+            pipeline.to(torch.float16, silence_dtype_warnings=True)
+        pipeline.save_pretrained(folder, variant=variant, max_shard_size=variant and "60KB")
+    return folder
+
+
+def save_adapter(model, folder):
+    """A LoRA of every linear layer."""
+    import peft
+
+    lora = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    base = transformers.AutoModelForCausalLM.from_pretrained(model)
+    peft.get_peft_model(base, lora).save_pretrained(folder)
+    return folder
+
+
 def private_names(model):
     return [name for name, weight in model.named_parameters() if not is_shared(weight.data_ptr())]
 
 
 def assert_same_model(got, wanted):
-    """Equal to the bit, with the same ties, and made of the same kinds of tensor."""
+    """Equal to the bit, with the same ties and strides, and made of the same kinds of tensor."""
 
     def describe(model):
         first = {}
         return [
-            (name, type(t), t.requires_grad, first.setdefault(id(t), name), sorted(vars(t)))
+            (
+                name,
+                type(t),
+                t.stride(),
+                t.requires_grad,
+                first.setdefault(id(t), name),
+                sorted(vars(t)),
+            )
             for name, t in model.state_dict(keep_vars=True).items()
             if isinstance(t, torch.Tensor)
         ]

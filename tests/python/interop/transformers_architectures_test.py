@@ -1,7 +1,6 @@
-"""from_pretrained against transformers' own, over architectures and weight conversions."""
+"""A patched from_pretrained against the plain one, over architectures and weight conversions."""
 
 import re
-import warnings
 
 import pytest
 import torch
@@ -11,9 +10,11 @@ from transformers import core_model_loading as ops
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 
 import tensord
+from tensord import _transformers_hooks
 from tensord._deferred import Recorder
-from tensord.transformers import from_pretrained
 from tiny_models import assert_same_model, private_names, randomised, tiny_config
+
+pytestmark = pytest.mark.filterwarnings("error::tensord.PrivateCopyWarning")
 
 DTYPES = [torch.float32, torch.bfloat16]
 FUSED_EXPERTS = {ops.MergeModulelist, ops.Concatenate}
@@ -58,35 +59,43 @@ SAVING_CONVERSIONS = [
 ]
 
 
+@pytest.fixture
+def computed(monkeypatch):
+    """The names of the parameters that the daemon did not make, in all of a test's loads."""
+    names, share = set(), _transformers_hooks.share
+
+    def note(tensors, client):
+        names.update(name for name, t in tensors.items() if isinstance(t, torch.nn.Parameter))
+        share(tensors, client)
+
+    monkeypatch.setattr(_transformers_hooks, "share", note)
+    return names
+
+
 def load_and_compare(model_class, folder, dtype):
-    """The model, whose private weights must be just those that a warning names."""
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        model, report = from_pretrained(model_class, folder, dtype=dtype, output_loading_info=True)
+    with tensord.patch():
+        model, report = model_class.from_pretrained(folder, dtype=dtype, output_loading_info=True)
     assert not report["missing_keys"]
     assert_same_model(model, model_class.from_pretrained(folder, dtype=dtype))
-    said = "".join(str(w.message) for w in caught if w.category is tensord.PrivateCopyWarning)
-    private = private_names(model)
-    assert f": {', '.join(private)}. " in said if private else not said
+    assert private_names(model) == []
     return model
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_an_architecture(daemon, root, name):
+def test_an_architecture(daemon, root, computed, name):
     original = transformers.AutoModel.from_config(tiny_config(name, **SETTINGS.get(name, {})))
     randomised(original).save_pretrained(root)
     for dtype in DTYPES:
         model = load_and_compare(transformers.AutoModel, root, dtype)
         used = [each for each in model._weight_conversions if isinstance(each, ops.WeightConverter)]
         assert {type(op) for each in used for op in each.operations} >= ARCHITECTURES[name]
-        converted = [target for each in used for target in each.target_patterns]
-        for weight in private_names(model):
-            assert any(re.search(target, weight) for target in converted), weight
+    assert computed == set()
 
 
 @pytest.mark.parametrize(
     ("operation", "stored", "used"), CONVERSIONS, ids=[type(c[0]).__name__ for c in CONVERSIONS]
 )
-def test_a_conversion(daemon, root, operation, stored, used):
+def test_a_conversion(daemon, root, computed, operation, stored, used):
     class Config(transformers.PreTrainedConfig):
         model_type = f"converted_by_{type(operation).__name__}"
 
@@ -109,6 +118,7 @@ def test_a_conversion(daemon, root, operation, stored, used):
     save_file(weights, root / "model.safetensors")
     for dtype in DTYPES:
         assert len(load_and_compare(Model, root, dtype)._weight_conversions) == 1
+    assert computed == set()
 
 
 @pytest.mark.parametrize(("operation", "sources", "targets"), SAVING_CONVERSIONS)

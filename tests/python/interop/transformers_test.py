@@ -18,20 +18,18 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 import tensord
 from support import run_worker
 from tensord.transformers import from_pretrained
-from tiny_models import assert_same_model, private_names, randomised, tiny_config
+from tiny_models import (
+    assert_same_model,
+    private_names,
+    randomised,
+    save_llama,
+    save_model,
+    tiny_config,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::tensord.PrivateCopyWarning")
 
 TOKENS = torch.tensor([[1, 5, 2, 7]])
-
-
-def save_model(model_class, config, folder, **options):
-    randomised(model_class.from_config(config)).bfloat16().save_pretrained(folder, **options)
-    return folder
-
-
-def save_llama(folder, **options):
-    return save_model(AutoModelForCausalLM, tiny_config("llama"), folder, **options)
 
 
 def load_both(model_class, name, **options):
@@ -99,7 +97,7 @@ def test_four_workers_share_a_real_model(daemon, smollm, root):
     size = sum(parameter.nbytes for parameter in plain.parameters())
     print(f"weights: {size:,} bytes; private to each worker: {private}")
     assert max(private) < size / 10
-    assert daemon.client.stats()["decoded_bytes_total"] == size
+    assert daemon.client.stats()["decoded_bytes_total"] - size in range(1024)  # And a buffer.
 
 
 @pytest.mark.parametrize("model_class", [AutoModelForCausalLM, transformers.LlamaForCausalLM])
@@ -156,9 +154,11 @@ def test_tensords_own_spellings_of_a_dtype(daemon, root, dtype):
     assert (model.dtype, private_names(model)) == (torch.float16, [])
 
 
-def test_a_dtype_that_the_daemon_cannot_make_is_private(daemon, root):
-    with pytest.warns(tensord.PrivateCopyWarning):
-        load_both(AutoModel, save_llama(root / "llama"), dtype=torch.float64)
+def test_what_the_daemon_cannot_make_is_shared_by_content_or_named(daemon, root):
+    folder = save_llama(root / "llama")
+    assert private_names(load_both(AutoModel, folder, dtype=torch.float64)) == []
+    with pytest.warns(tensord.PrivateCopyWarning, match="embed_tokens.*local socket"):
+        from_pretrained(AutoModel, folder, dtype=torch.float64, client=daemon.connect("grpc"))
 
 
 def test_pickled_shards_are_one_checkpoint(daemon, root):
@@ -242,9 +242,9 @@ def test_an_adapter_beside_its_model_or_alone(daemon, root, place):
     assert private_names(model) == []
     assert not torch.equal(model(TOKENS).logits, without)
 
-    with pytest.warns(tensord.PrivateCopyWarning, match="lora_A"):
-        named = from_pretrained(AutoModelForCausalLM, root / place, checkpoint="llama")
+    named = from_pretrained(AutoModelForCausalLM, root / place, checkpoint="llama")
     assert_same_model(named, model)
+    assert private_names(named) == []
 
 
 def test_a_quantisation_config_inside_the_text_config(daemon, root):
@@ -259,8 +259,8 @@ def test_a_quantisation_config_inside_the_text_config(daemon, root):
     scheme = {"quant_method": "fp8", "weight_block_size": [16, 16], "dequantize": True}
     config["text_config"]["quantization_config"] = scheme
     (folder / "config.json").write_text(json.dumps(config))
-    with pytest.warns(tensord.PrivateCopyWarning, match="down_proj"):
-        model = load_both(model_class, folder)
+    model = load_both(model_class, folder)
+    assert private_names(model) == []
     codes = weights["language_model.model.layers.0.mlp.up_proj.weight"].float()
     weight = model.model.language_model.layers[0].mlp.up_proj.weight
     torch.testing.assert_close(weight.float(), 0.3 * codes, rtol=0.02, atol=0)
@@ -365,20 +365,3 @@ def test_t5_keeps_some_modules_in_f32(daemon, root):
     dense = model.encoder.block[0].layer[1].DenseReluDense
     assert (dense.wi.weight.dtype, dense.wo.weight.dtype) == (torch.float16, torch.float32)
     assert private_names(model) == []
-
-
-def test_mixtrals_fused_experts_are_named(daemon, root):
-    config = tiny_config("mixtral")
-    folder = save_model(AutoModelForCausalLM, config, root / "mixtral")
-    with pytest.warns(tensord.PrivateCopyWarning, match="experts") as caught:
-        model = from_pretrained(AutoModelForCausalLM, folder, dtype="f32")
-    assert_same_model(model, AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
-    names = private_names(model)
-    size = sum(model.get_parameter(name).nbytes for name in names)
-    message = str(caught.pop(tensord.PrivateCopyWarning).message)
-    assert f"{size:,} bytes" in message
-    assert f": {', '.join(names)}. " in message
-
-    # What the warning advises.
-    model.save_pretrained(root / "fused", save_original_format=False)
-    assert private_names(from_pretrained(AutoModelForCausalLM, root / "fused")) == []
