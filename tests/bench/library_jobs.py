@@ -26,10 +26,16 @@ MIXTURES: dict[str, dict[str, int]] = {
 }
 
 
-def _patch(endpoint: str | None) -> None:
+def import_libraries() -> None:
+    """It takes seconds, so workers are forked afterwards."""
     import transformers
 
+    for kind in ("llama", *MIXTURES):
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[kind]]
     transformers.logging.disable_progress_bar()
+
+
+def _patch(endpoint: str | None) -> None:
     if endpoint:
         os.environ["TENSORD_ENDPOINT"] = endpoint
         tensord.patch()
@@ -50,7 +56,6 @@ def pretrained(folder: str, dtype: str, endpoint: str | None = None) -> list[tor
 def save_model(folder: str, kind: str, is_tiny: bool) -> list[torch.Tensor]:
     import transformers
 
-    _patch(None)
     settings = MIXTURES.get(kind, {})
     if is_tiny:
         settings = {name: min(size, 16) for name, size in settings.items()} | _TINY

@@ -12,8 +12,8 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -39,10 +39,7 @@ def _read(ranges: np.ndarray, whole: bool) -> int:
     return int(_pages.read_ranges(ranges.ctypes.data, len(ranges), whole))
 
 
-def work(connection: socket.socket) -> None:
-    lines = connection.makefile("rw", buffering=1)
-    name, arguments, rehearsal = json.loads(lines.readline())
-    job = getattr(jobs, name, None) or getattr(library_jobs, name)
+def work(lines: IO[str], job: Callable[..., Any], arguments: list[Any], rehearsal: Any) -> None:
     if rehearsal is not None:
         rehearsed = job(*rehearsal)
         rehearsed = [] if isinstance(rehearsed, float) else list(rehearsed)
@@ -75,13 +72,24 @@ def main(path: str) -> None:
     listener = socket.create_server(path, family=socket.AF_UNIX)
     while True:
         connection, _ = listener.accept()
+        lines = connection.makefile("rw", buffering=1)
+        name, arguments, rehearsal = json.loads(lines.readline())
+        if hasattr(library_jobs, name):
+            library_jobs.import_libraries()
+            gc.freeze()
         if os.fork() == 0:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             try:
-                work(connection)
+                work(
+                    lines,
+                    getattr(jobs, name, None) or getattr(library_jobs, name),
+                    arguments,
+                    rehearsal,
+                )
             except Exception as error:
                 print(f"worker: {error!r}", file=sys.stderr)
             os._exit(0)
+        lines.close()
         connection.close()
 
 
