@@ -1,5 +1,6 @@
 // Client::share. It asks where the daemon may have each tensor's bytes, compares them, and sends
 // only those that it did not find.
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 
@@ -7,8 +8,9 @@
 #include "store/base/digest.h"
 #include "store/base/fail.h"
 #include "store/base/parallel.h"
-#include "store/os/holds.h"
+#include "store/cache/segment_writer.h"
 #include "store/os/machine.h"
+#include "store/plan/pieces.h"
 #include "tensord/client.h"
 
 namespace tensord {
@@ -40,56 +42,79 @@ std::vector<Tensor> suggestions(Link& link, std::span<const Tensor> tensors,
   return call_share(link, request, nullptr, options);
 }
 
+/// Some tensors' bytes one after another, which can be worked on in pieces.
+class Blocks {
+ public:
+  Blocks(std::span<const Tensor> tensors, std::span<const std::size_t> places)
+      : places_(places), plans_(places.size(), {.dtype = DType::u8}) {
+    for (std::size_t i = 0; i < places.size(); ++i) {
+      parts_.push_back({&plans_[i], 0, std::ssize(tensors[places[i]].bytes()), end_offset(parts_)});
+    }
+  }
+
+  std::uint64_t size() const { return end_offset(parts_); }
+
+  /// That of the part's tensor.
+  std::size_t place_of(const Part& part) const { return places_[part.plan - plans_.data()]; }
+
+  void for_each_piece(const std::function<void(Parts)>& work) const {
+    const auto pieces = cut_into_pieces(parts_, kHugePage);
+    for_each_in_parallel(
+        pieces.size(), copying_threads(), [] {}, [&](std::size_t i) { work(pieces[i]); });
+  }
+
+ private:
+  const std::span<const std::size_t> places_;
+  const std::vector<Plan> plans_;
+  std::vector<Part> parts_;
+};
+
 /// The places at which the two lists have different bytes.
 std::vector<std::size_t> differing(std::span<const Tensor> own, std::span<const Tensor> found) {
-  constexpr std::size_t kPieceBytes = 1 << 20;
-  constexpr std::size_t kPiecesPerThread = 2;
-  constexpr std::size_t kMaxThreads = 8;
   std::vector<std::atomic<bool>> differs(own.size());
-  std::vector<std::pair<std::size_t, std::size_t>> pieces;  // A tensor, and an offset in it.
-  std::size_t total = 0;
-  for (std::size_t i = 0; i < own.size(); ++i) {
-    const std::size_t size = found[i].bytes().size();
-    differs[i] = size != own[i].bytes().size();
-    for (std::size_t at = 0; at < size && !differs[i]; at += kPieceBytes)
-      pieces.emplace_back(i, at);
-    total += size;
-  }
-  std::atomic<std::size_t> next = 0;
-  const std::size_t threads = std::min<std::size_t>(
-      {1 + total / (kPiecesPerThread * kPieceBytes), usable_cores(), kMaxThreads});
-  in_parallel(
-      threads, [] {},
-      [&](const Poll& /*poll*/) {
-        for (std::size_t taken = 0; (taken = next++) < pieces.size();) {
-          const auto [i, at] = pieces[taken];
-          const std::size_t size = std::min(kPieceBytes, own[i].bytes().size() - at);
-          if (!differs[i] && std::memcmp(&own[i].bytes()[at], &found[i].bytes()[at], size) != 0) {
-            differs[i] = true;
-          }
-        }
-      });
   std::vector<std::size_t> places;
   for (std::size_t i = 0; i < own.size(); ++i) {
-    if (differs[i]) places.push_back(i);
+    differs[i] = found[i].bytes().size() != own[i].bytes().size();
+    if (!differs[i]) places.push_back(i);
   }
-  return places;
+  const Blocks blocks(own, places);
+  blocks.for_each_piece([&](Parts piece) {
+    for (const Part& part : piece) {
+      const std::size_t i = blocks.place_of(part);
+      if (!differs[i] && std::memcmp(&own[i].bytes()[part.first], &found[i].bytes()[part.first],
+                                     part.count) != 0) {
+        differs[i] = true;
+      }
+    }
+  });
+  std::vector<std::size_t> different;
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    if (differs[i]) different.push_back(i);
+  }
+  return different;
 }
 
 /// Sends the first few of the tensors at `places`, and returns the daemon's copies.
 std::vector<Tensor> upload(Link& link, std::span<const Tensor> tensors,
                            std::span<const std::size_t> places, const BatchOptions& options) {
-  const Fd file = make_memory_file("tensord-upload", 0);
   v1::ShareRequest request;
   std::uint64_t size = 0;
   for (const std::size_t place : places) {
-    const Bytes bytes = tensors[place].bytes();
-    if (size > 0 && size + bytes.size() > kUploadBytes) break;
-    write_all(file.get(), bytes, "cannot copy the tensors to share");
-    request.add_sizes(bytes.size());
-    size += bytes.size();
+    size += tensors[place].bytes().size();
+    if (request.sizes_size() > 0 && size > kUploadBytes) break;
+    request.add_sizes(tensors[place].bytes().size());
   }
-  seal(file);
+  const Blocks blocks(tensors, places.first(request.sizes_size()));
+  SegmentWriter writer(blocks.size());
+  blocks.for_each_piece([&](Parts piece) {
+    writer.write(piece, [&](std::byte* out) {
+      for (const Part& part : piece) {
+        const Bytes bytes = tensors[blocks.place_of(part)].bytes().subspan(part.first, part.count);
+        out = std::ranges::copy(bytes, out).out;
+      }
+    });
+  });
+  const Fd file = writer.finish();
   return call_share(link, request, &file, options);
 }
 

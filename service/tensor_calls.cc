@@ -24,7 +24,15 @@ std::vector<Plan> plans_of(const Opened& opened, const v1::FetchRequest& request
     if (request.has_filter()) return make_plans(index, read(request.filter()));
     std::vector<Plan> plans;
     plans.reserve(request.items_size());
-    for (const auto& item : request.items()) plans.push_back(make_plan(index, read(item)));
+    std::size_t inputs = 0;
+    for (const auto& item : request.items()) {
+      const Formula* formula = plans.emplace_back(make_plan(index, read(item))).formula();
+      if (formula != nullptr && (inputs += formula->input_count) > kMaxTensors) {
+        fail(ErrorCode::limit,
+             "a batch's derived tensors can be made of {} stored ones, or sections of them",
+             with_commas(kMaxTensors));
+      }
+    }
     return plans;
   });
 }

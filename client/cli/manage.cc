@@ -4,6 +4,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
 #include "store/base/text.h"
+#include "store/source/hub.h"
 
 namespace tensord::cli {
 namespace {
@@ -23,11 +24,13 @@ void load(const Context& context) {
   const std::string& alias = context.arguments.name;
   const Checkpoint checkpoint = context.client.load(context.open().path(), alias, context.call);
   const std::size_t count = checkpoint.names(context.call).size();
+  const std::string id = hub_id(checkpoint.path());
   context.report({{"checkpoint", checkpoint.path()},
                   {"alias", alias},
                   {"version", checkpoint.version()},
                   {"tensors", count}},
-                 fmt::format("loaded {}{}: {} tensors, version {}", printable(checkpoint.path()),
+                 fmt::format("loaded {}{}: {} tensors, version {}",
+                             printable(id.empty() ? checkpoint.path() : id),
                              alias.empty() ? "" : " as " + quote(alias), with_commas(count),
                              checkpoint.version()));
 }

@@ -48,4 +48,15 @@ void in_parallel(std::size_t threads, const Poll& poll,
   if (failure) std::rethrow_exception(failure);
 }
 
+void for_each_in_parallel(std::size_t count, std::size_t threads, const Poll& poll,
+                          const std::function<void(std::size_t)>& work) {
+  std::atomic<std::size_t> next = 0;
+  in_parallel(std::min(count, threads), poll, [&](const Poll& own_poll) {
+    for (std::size_t taken = 0; (taken = next++) < count;) {
+      own_poll();
+      work(taken);
+    }
+  });
+}
+
 }  // namespace tensord

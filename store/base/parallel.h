@@ -16,4 +16,8 @@ namespace tensord {
 void in_parallel(std::size_t threads, const Poll& poll,
                  const std::function<void(const Poll&)>& work);
 
+/// Runs work(0) to work(count - 1) as in_parallel does, on as many threads as have work.
+void for_each_in_parallel(std::size_t count, std::size_t threads, const Poll& poll,
+                          const std::function<void(std::size_t)>& work);
+
 }  // namespace tensord

@@ -37,7 +37,7 @@ class SegmentTarget final : public Target {
     done_bytes_ += end_offset(piece) - piece[0].offset;
   }
 
-  void complete() override { writer_->publish(segment_); }
+  void complete() override { segment_.publish(writer_->finish(), writer_->huge_bytes()); }
 
  private:
   Segment& segment_;

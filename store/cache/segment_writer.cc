@@ -81,10 +81,10 @@ void SegmentWriter::write(Parts piece, const Target::Fill& fill) {
   write_memory(file_, begin, {buffer.get(), end - begin});
 }
 
-void SegmentWriter::publish(Segment& segment) {
+Fd SegmentWriter::finish() {
   mapping_ = {};
   seal(file_);
-  segment.publish(std::move(file_), huge_bytes_);
+  return std::move(file_);
 }
 
 }  // namespace tensord

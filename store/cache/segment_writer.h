@@ -2,7 +2,8 @@
 
 #include <atomic>
 
-#include "store/cache/segment.h"
+#include "store/os/holds.h"
+#include "store/source/snapshot.h"
 
 namespace tensord {
 
@@ -14,8 +15,10 @@ class SegmentWriter {
   /// Pieces must not share a huge page, but for a block that straddles into the later piece's.
   void write(Parts piece, const Target::Fill& fill);
 
-  /// Seals the memory and gives it to `segment`.
-  void publish(Segment& segment);
+  /// Seals the memory, and gives it up.
+  Fd finish();
+
+  std::uint64_t huge_bytes() const { return huge_bytes_; }
 
  private:
   bool fault_in_huge(std::uint64_t page);

@@ -1,6 +1,7 @@
 // What the machine, and the cgroup that this process is in, allow.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <filesystem>
 #include <vector>
@@ -53,5 +54,8 @@ std::uint64_t descriptor_limit();
 
 /// Raises it to the hard limit. Returns whether that was allowed.
 bool raise_descriptor_limit();
+
+/// For plain copying and comparing, of which more threads than this get no more done.
+inline std::size_t copying_threads() { return std::min<std::size_t>(usable_cores(), 8); }
 
 }  // namespace tensord

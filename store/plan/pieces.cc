@@ -23,6 +23,14 @@ std::vector<Part> Pieces::next() {
   return piece;
 }
 
+std::vector<std::vector<Part>> cut_into_pieces(Parts parts, std::uint64_t bytes) {
+  std::vector<std::vector<Part>> all;
+  for (Pieces pieces(parts, bytes); !pieces.is_done();) {
+    if (all.emplace_back(pieces.next()).empty()) all.pop_back();
+  }
+  return all;
+}
+
 std::uint64_t end_offset(Parts parts) {
   if (parts.empty()) return 0;
   return parts.back().offset + byte_size(parts.back().plan->dtype, parts.back().count);

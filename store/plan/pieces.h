@@ -24,6 +24,9 @@ class Pieces {
   std::int64_t taken_ = 0;  ///< Of parts_[0].
 };
 
+/// All the pieces at once.
+std::vector<std::vector<Part>> cut_into_pieces(Parts parts, std::uint64_t bytes);
+
 /// The offset just past the last of `parts`.
 std::uint64_t end_offset(Parts parts);
 

@@ -3,8 +3,10 @@
 #include <numeric>
 
 #include "store/base/fail.h"
+#include "store/base/parallel.h"
 #include "store/base/unique_id.h"
 #include "store/os/holds.h"
+#include "store/os/machine.h"
 #include "store/plan/fill.h"
 #include "store/plan/pieces.h"
 
@@ -49,14 +51,15 @@ void Upload::read(const ReadRequest& request) const {
   const FileOf file_of = [this](const Entry& /*entry*/) { return mapping_.bytes(); };
   for (Target* target : request.targets) {
     if (!target->claim()) continue;
-    for (Pieces pieces(target->parts(), request.ordered_piece_bytes.value_or(kHugePage));
-         !pieces.is_done();) {
-      request.poll();
-      const std::vector<Part> piece = pieces.next();
+    const auto pieces =
+        cut_into_pieces(target->parts(), request.ordered_piece_bytes.value_or(kHugePage));
+    const std::size_t threads = request.ordered_piece_bytes ? 1 : copying_threads();
+    for_each_in_parallel(pieces.size(), threads, request.poll, [&](std::size_t number) {
+      const Parts piece = pieces[number];
       target->write(piece, [&](std::byte* out) {
         for (const Part& part : piece) fill(part, file_of, out + (part.offset - piece[0].offset));
       });
-    }
+    });
     target->complete();
   }
 }

@@ -65,6 +65,15 @@ def save_model(folder: str, kind: str, is_tiny: bool) -> list[torch.Tensor]:
     return []
 
 
+def state_dict(path: str, endpoint: str | None = None) -> list[torch.Tensor]:
+    """As a script does it: reads a file, and copies that into a module's own f32 tensors."""
+    _patch(endpoint)
+    state = torch.load(path) if path.endswith(".pt") else safetensors.torch.load_file(path)
+    module = torch.nn.ParameterList(torch.empty(tensor.shape) for tensor in state.values())
+    module.load_state_dict({str(number): tensor for number, tensor in enumerate(state.values())})
+    return list(module.parameters())
+
+
 def share(path: str, endpoint: str) -> float:
     """The seconds that it takes to share a private f32 copy."""
     tensors = safetensors.torch.load_file(path).values()

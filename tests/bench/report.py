@@ -8,6 +8,8 @@ from .race import Row
 
 INTERFACES = ("C++", "Python")
 
+_PRETRAINED = ("real", "mixtral", "qwen3_moe")
+
 #: The case, model and rival of each row in docs/performance.md.
 PUBLISHED = [
     ("First worker, f32", "real", "safetensors + .float(), default"),
@@ -17,7 +19,14 @@ PUBLISHED = [
     ("Later worker, f32", "llama", "safetensors + .float()"),
     ("Later worker, f32", "llama", "vineyard"),
     ("Four workers at once, f32", "llama", "safetensors + .float()"),
-    ("Later worker, from_pretrained, f32", "real", "transformers"),
+    *(("First worker, from_pretrained, f32", model, "transformers") for model in _PRETRAINED),
+    *(("Later worker, from_pretrained, f32", model, "transformers") for model in _PRETRAINED),
+    ("First worker, from_pretrained, stored dtype", "real", "transformers"),
+    ("Later worker, from_pretrained, stored dtype", "real", "transformers"),
+    ("Later worker, load_state_dict, f32", "llama", "load_file"),
+    ("Later worker, load_state_dict, f32", "llama", "torch.load"),
+    ("share, of weights that are new", "llama", "5 GB a second"),
+    ("share, of weights that the daemon has", "llama", "5 GB a second"),
     ("First worker, stored dtype", "llama", "load_file"),
     ("Later worker, stored dtype", "llama", "load_file"),
     ("No huge pages, first worker", "llama", "safetensors + .float(), default"),
@@ -31,6 +40,7 @@ PUBLISHED = [
     ("gRPC, stored dtype", "llama", "Flight"),
     ("Memory of eight workers, f32", "llama", "safetensors + .float(), twice that of four"),
     ("Memory of eight workers, f32", "llama", "load, then fork"),
+    ("Peak memory of four workers in from_pretrained, f32", "mixtral", "the model"),
 ]
 
 

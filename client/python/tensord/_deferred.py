@@ -40,8 +40,26 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
             cls, plan.shape, strides, dtype=plan.dtype, device=_CPU
         )
         self._recorder, self._plan = recorder, plan
-        recorder._waiting[id(self)] = self
+        recorder._waiting[id(self)] = weakref.ref(self)
         return self
+
+    # Loaders ask these of every tensor, and the way through __torch_function__ takes far longer.
+
+    @property
+    def shape(self) -> torch.Size:
+        if self._plan.refusal is not None:
+            make_plain(self)
+        return torch.Size(self._plan.shape)
+
+    def is_floating_point(self) -> bool:
+        return bool(self._plan.dtype.is_floating_point)
+
+    def detach(self) -> torch.Tensor:
+        return Deferred(self._recorder, self._plan)
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        is_alias = index is Ellipsis and self._plan.can_go_on and "_is_param" not in vars(self)
+        return self.detach() if is_alias else super().__getitem__(index)
 
     @classmethod
     def __torch_function__(
@@ -108,7 +126,7 @@ class Recorder:
         self._read_only = read_only
         self._on_failure = on_failure
         self._lock = threading.RLock()
-        self._waiting: weakref.WeakValueDictionary[int, Deferred] = weakref.WeakValueDictionary()
+        self._waiting: dict[int, weakref.ref[Deferred]] = {}
         self._shared: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._stored: dict[Checkpoint, Stored] = {}
 
@@ -151,7 +169,7 @@ class Recorder:
     def finish(self) -> None:
         """Fetches every deferred tensor that anyone still holds."""
         self.check()
-        self.fetch(self._waiting.values())
+        self.fetch(self._still_waiting())
 
     def check(self) -> None:
         """Raises the first failure to fetch, which a loader may have caught or reworded."""
@@ -166,6 +184,10 @@ class Recorder:
                 if part.untyped_storage() not in self._shared:
                     sizes[name] = sizes.get(name, 0) + part.nbytes
         return sizes
+
+    def _still_waiting(self) -> list[Deferred]:
+        alive = (reference() for reference in list(self._waiting.values()))
+        return [tensor for tensor in alive if tensor is not None]
 
     def _of_stored(self, checkpoint: Checkpoint, info: TensorInfo) -> Deferred:
         derived, shape, dtype = Derived(info.name), info.shape, TORCH_DTYPES.get(info.dtype)
@@ -222,7 +244,7 @@ class Recorder:
         assert self._on_failure is not None
         with self._lock:
             self.failure = self.failure or error
-            for plan in plans + [tensor._plan for tensor in self._waiting.values()]:
+            for plan in plans + [tensor._plan for tensor in self._still_waiting()]:
                 owner = plan.place.owner if plan.place else plan
                 if plan.value is None and owner.value is None:
                     owner.value = _plans.compute(owner, self._stored[owner.checkpoint]())
@@ -235,9 +257,11 @@ def _owner_has_value(plan: Plan) -> bool:
 
 def _request(derived: Derived) -> Request:
     """By name where that says it all, which is quicker."""
-    (_, name), *rest = derived.steps
-    if isinstance(name, str) and [operation for operation, _ in rest] in ([], ["cast"]):
-        return Request(name, rest[0][1] if rest else None)
+    match derived.steps:
+        case [(_, str(name))]:
+            return Request(name)
+        case [(_, str(name)), ("cast", dtype)]:
+            return Request(name, dtype)
     return Request(derived)
 
 
@@ -251,7 +275,7 @@ def _can_record(tensor: object) -> bool:
 
 def _record(function: Any, first: Any, rest: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The outcome as deferred tensors, or None."""
-    is_list = isinstance(first, list | tuple)
+    is_list = isinstance(first, (list, tuple))
     tensors = first if is_list else (first,)
     if not tensors or not all(map(_can_record, tensors)):
         return None

@@ -64,7 +64,9 @@ def _load_state_dict(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 def _warn_of_version(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if is_patched():
         version = sys.modules["diffusers"].__version__
-        _fallback.warn_once(UnsupportedError(f"it does not know the loader of diffusers {version}"))
+        _fallback.warn_once(
+            UnsupportedError(f"tensord does not know the loader of diffusers {version}")
+        )
     return _fallback.unpatched(real, *args, **kwargs)
 
 

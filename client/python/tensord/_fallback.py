@@ -6,7 +6,9 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ._checkpoint import Checkpoint
+import torch
+
+from ._checkpoint import Checkpoint, Opener
 from ._client import Client, Path, connect
 from ._errors import (
     ChangedError,
@@ -51,16 +53,18 @@ def unpatched(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def default_client() -> Client:
     """A daemon that has been waited for in vain is not waited for again."""
+    if not all(hasattr(torch._C, name) for name in ("_swap_tensor_impl", "_storage_Use_Count")):
+        raise UnsupportedError(f"tensord does not know PyTorch {torch.__version__}")
     return connect(wait=0 if UnavailableError in _warned_of else None)
 
 
 def count_file(path: Path) -> None:
     if len(_files) >= MAX_FILES and os.fspath(path) not in _files:
-        raise LimitError(f"it has loaded {MAX_FILES:,} files, which look like a data set")
+        raise LimitError(f"the process has loaded {MAX_FILES:,} files, which look like a data set")
     _files.add(os.fspath(path))
 
 
-def open_same(path: Path, client: Client) -> Checkpoint:
+def open_same(path: Path, client: Opener) -> Checkpoint:
     """The daemon's checkpoint at `path`, if its files are the ones that this process sees there."""
     checkpoint = client.open(path)
     files = checkpoint._native.files()
@@ -69,7 +73,7 @@ def open_same(path: Path, client: Client) -> Checkpoint:
     return checkpoint
 
 
-def open_whole(path: Path, client: Client) -> Checkpoint:
+def open_whole(path: Path, client: Opener) -> Checkpoint:
     """As `open_same`, and it must serve every entry."""
     checkpoint = open_same(path, client)
     if left_out := checkpoint._native.describe_skipped(None):

@@ -90,6 +90,12 @@ class Plan:
         return plan
 
 
+def can_cast(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether the daemon does as PyTorch. It goes through f32, and so rounds an f64 twice."""
+    rounds_twice = source == torch.float64 and target != torch.float32
+    return target in CAST_TARGETS and not source.is_complex and not rounds_twice
+
+
 def compute(plan: Plan, stored: Mapping[str, torch.Tensor]) -> torch.Tensor:
     """What the daemon would give for a plan that has memory of its own, made in this process."""
     stack: list[torch.Tensor] = []
@@ -213,9 +219,7 @@ def copy(plan: Plan, dtype: torch.dtype, memory_format: Any = None) -> Plan | No
     """New memory, laid out as PyTorch would lay it out."""
     derived = plan.derived
     if dtype != plan.dtype:
-        # The daemon casts through f32, and PyTorch rounds an f64 only once.
-        rounds_twice = plan.dtype == torch.float64 and dtype != torch.float32
-        if dtype not in CAST_TARGETS or plan.dtype.is_complex or rounds_twice:
+        if not can_cast(plan.dtype, dtype):
             return None
         derived = derived.cast(dtype)
     made = plan.then(derived, plan.shape, dtype)
@@ -283,22 +287,24 @@ def _forms(names: str) -> list[Callable[..., Any]]:
     return [each if callable(each) else each.__get__ for each in found if each is not None]
 
 
+_BY_NAMES: dict[str, Callable[..., Any]] = {
+    "detach data": _alias,
+    "__getitem__": _index,
+    "narrow": _narrow,
+    "select": _select,
+    "unbind": _unbind,
+    "view_as": _view_as,
+    "clone": _clone,
+    "contiguous": _contiguous,
+    "cat concat concatenate": lambda plans, dim=0: _join(plans, dim, is_stack=False),
+    "stack": lambda plans, dim=0: _join(plans, dim, is_stack=True),
+}
+
 RECORDERS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys(_forms("detach data"), _alias),
-    **dict.fromkeys(_forms("__getitem__"), _index),
-    **dict.fromkeys(_forms("narrow"), _narrow),
-    **dict.fromkeys(_forms("select"), _select),
-    **dict.fromkeys(_forms("unbind"), _unbind),
-    **dict.fromkeys(_forms("view_as"), _view_as),
-    **dict.fromkeys(_forms("clone"), _clone),
-    **dict.fromkeys(_forms("contiguous"), _contiguous),
+    **{each: record for names, record in _BY_NAMES.items() for each in _forms(names)},
     **{each: _splitter(each) for each in _forms("chunk split split_with_sizes")},
     **{
         each: _reshaper(each) for each in _forms("view reshape flatten unflatten squeeze unsqueeze")
     },
     **{each: _permuter(each) for each in _forms("t T mT transpose swapaxes permute movedim")},
-    **dict.fromkeys(
-        _forms("cat concat concatenate"), lambda plans, dim=0: _join(plans, dim, False)
-    ),
-    torch.stack: lambda plans, dim=0: _join(plans, dim, True),
 }

@@ -12,6 +12,9 @@ from ._checkpoint import Opener
 _BATCH_BYTES = 64 << 20
 """How much is moved at once, and so is in memory twice."""
 
+_TRIMMED_BYTES = 1 << 20
+"""The allocator keeps what is freed until it is told not to, which is slow."""
+
 
 class Report(NamedTuple):
     """Where a module's tensors on the CPU are. Memory that several of them use counts once."""
@@ -37,11 +40,11 @@ class _Block:
         return self.storage + self.begin, self.end - self.begin
 
 
-def named_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+def named_tensors(module: torch.nn.Module, *, attributes: bool = True) -> dict[str, torch.Tensor]:
     """The parameters, the buffers and other tensor attributes, each under its first name."""
     found: dict[int, tuple[str, torch.Tensor]] = {}
     for prefix, each in module.named_modules():
-        for members in (each._parameters, each._buffers, vars(each)):
+        for members in (each._parameters, each._buffers, vars(each) if attributes else {}):
             for name, value in members.items():
                 if issubclass(type(value), torch.Tensor) and id(value) not in found:
                     found[id(value)] = f"{prefix}.{name}" if prefix else name, value
@@ -83,17 +86,11 @@ def report(tensors: dict[str, torch.Tensor]) -> Report:
 
 def share(tensors: Iterable[torch.Tensor], client: Opener) -> None:
     """Points those that are not wholly shared at the daemon's copy, a few at a time."""
-    batch: list[_Block] = []
-    size = 0
-    for block in _blocks(tensors):
-        if not all(map(_can_move, block.tensors)) or not _private_bytes(block):
-            continue
-        if size + block.span[1] > _BATCH_BYTES:
-            _move(batch, client)
-            batch, size = [], 0
-        batch.append(block)
-        size += block.span[1]
-    _move(batch, client)
+    blocks = [each for each in _blocks(tensors) if all(map(can_move, each.tensors))]
+    for batch in _batches(filter(_private_bytes, blocks)):
+        _move(batch, client)
+        if sum(block.span[1] for block in batch) >= _TRIMMED_BYTES:
+            _native.trim_heap()
 
 
 def unaliased(
@@ -123,8 +120,7 @@ def _blocks(tensors: Iterable[torch.Tensor]) -> list[_Block]:
     for tensor in {id(part): part for each in tensors for part in dense_parts(each)}.values():
         storage, width = tensor.untyped_storage().data_ptr(), tensor.itemsize
         begin = tensor.storage_offset() * width
-        steps = zip(tensor.shape, tensor.stride(), strict=True)
-        end = begin + (1 + sum((size - 1) * stride for size, stride in steps)) * width
+        end = begin + (tensor.nbytes if tensor.is_contiguous() else _reach(tensor) * width)
         by_storage.setdefault(storage, []).append(_Block(storage, begin, end, [tensor]))
 
     blocks: list[_Block] = []
@@ -141,28 +137,46 @@ def _blocks(tensors: Iterable[torch.Tensor]) -> list[_Block]:
     return blocks
 
 
+def _reach(tensor: torch.Tensor) -> int:
+    """How many elements lie from its first to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum(int((size - 1) * stride) for size, stride in steps)
+
+
 def _private_bytes(block: _Block) -> int:
     return block.span[1] - _native.shared_bytes(block.span)
 
 
-def _can_move(tensor: torch.Tensor) -> bool:
+def can_move(tensor: torch.Tensor) -> bool:
     """Other processes, or a device, count on the very memory of a shared or pinned tensor."""
     is_plain = not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
     is_pinned = torch.cuda.is_initialized() and tensor.is_pinned()
     return is_plain and tensor.grad_fn is None and not tensor.is_shared() and not is_pinned
 
 
+def _batches(blocks: Iterable[_Block]) -> Iterator[list[_Block]]:
+    batch: list[_Block] = []
+    size = 0
+    for block in blocks:
+        if batch and size + block.span[1] > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+        batch.append(block)
+        size += block.span[1]
+    if batch:
+        yield batch
+
+
 def _move(blocks: list[_Block], client: Opener) -> None:
-    if not blocks:
-        return
-    for block, moved in zip(
-        blocks, client._share([each.span for each in blocks], "torch"), strict=True
-    ):
+    shared = client._share([block.span for block in blocks], "torch")
+    for block, moved in zip(blocks, shared, strict=True):
         for tensor in block.tensors:
             offset = tensor.storage_offset() - block.begin // tensor.itemsize
-            with torch.inference_mode(tensor.is_inference()):
-                place = torch.empty(0, dtype=tensor.dtype, device="cpu")
-                tensor.data = place.set_(
-                    moved.untyped_storage(), offset, tensor.shape, tensor.stride()
-                )
-    _native.trim_heap()
+            point_at(tensor, moved.untyped_storage(), offset)
+
+
+def point_at(tensor: torch.Tensor, storage: torch.UntypedStorage, offset: int) -> None:
+    """Changes where a tensor's elements are, and nothing else about it."""
+    with torch.inference_mode(tensor.is_inference()):
+        place = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        tensor.data = place.set_(storage, offset, tensor.shape, tensor.stride())

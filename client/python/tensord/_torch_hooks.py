@@ -1,6 +1,6 @@
 """The two places where `patch` enters PyTorch: `torch.load` and `load_state_dict`.
 
-Both run as they are, with all their checks. What they have made is then shared by its content.
+Both run with all their own checks and hooks. What they have made is then shared by its content.
 This module is imported with PyTorch, so it imports the rest only when a hook has work.
 """
 
@@ -71,17 +71,22 @@ def _load(real: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> Any:
 def _load_state_dict(
     real: Callable[..., Any], module: torch.nn.Module, state_dict: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    result = real(module, state_dict, *args, **kwargs)
     if not is_patched() or not isinstance(state_dict, Mapping):
-        return result
-    from . import _fallback, _sharing
+        return real(module, state_dict, *args, **kwargs)
+    from . import _fallback, _native, _sharing
+    from ._copy_elision import CopyElision
 
     given = _tensors_in(list(state_dict.values()))
-    if loaded.is_source_of(given):
-        missing = set(result.missing_keys)
-        own = [each for name, each in _sharing.named_tensors(module).items() if name not in missing]
-        with _fallback.or_warn():
-            _sharing.share(_sharing.unaliased(own, given), _fallback.default_client())
+    if not loaded.is_source_of(given):
+        return real(module, state_dict, *args, **kwargs)
+    assigns = kwargs.get("assign") or any(args[1:])
+    with CopyElision({} if assigns else _sharing.named_tensors(module), state_dict):
+        result = real(module, state_dict, *args, **kwargs)
+    missing = set(result.missing_keys)
+    own = [each for name, each in _sharing.named_tensors(module).items() if name not in missing]
+    with _fallback.or_warn():
+        _sharing.share(_sharing.unaliased(own, given), _fallback.default_client())
+    _native.trim_heap()
     return result
 
 

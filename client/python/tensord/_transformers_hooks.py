@@ -37,6 +37,7 @@ class Load:
         self.model: Any = None
         self.loaded: dict[int, torch.Tensor] | None = None
         """By id, the parameters that were read and not initialised, once any have been."""
+        self.client: Opener | None = None
         self.is_refused = False
         self._index: str | None = None
         self._served: dict[str, Checkpoint] = {}
@@ -53,7 +54,7 @@ class Load:
         """What transformers has read or computed by itself, but not what it has drawn at random."""
         tensors = {
             name: tensor
-            for name, tensor in _sharing.named_tensors(model).items()
+            for name, tensor in _sharing.named_tensors(model, attributes=False).items()
             if self.loaded is None
             or id(tensor) in self.loaded
             or not isinstance(tensor, torch.nn.Parameter)
@@ -76,7 +77,8 @@ class Load:
 
     def open(self, path: str) -> Checkpoint | None:
         with _fallback.or_warn():
-            return _fallback.open_whole(path, _fallback.default_client())
+            self.client = self.client or _fallback.default_client()
+            return _fallback.open_whole(path, self.client)
         self.is_refused = True
         return None
 
@@ -137,7 +139,7 @@ def _patched(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = real(*args, **kwargs)
     if load.model is not None and not load.is_refused and load.recorder.failure is None:
         with _fallback.or_warn():
-            share(load.private_weights(load.model), _fallback.default_client())
+            share(load.private_weights(load.model), load.client or _fallback.default_client())
     return result
 
 

@@ -52,7 +52,7 @@ class _StrictLoad(hooks.Load):
 
     def __init__(self, client: Opener, named: Checkpoint | None) -> None:
         super().__init__(Recorder())
-        self.client = client
+        self.client: Opener = client
         self.has_started = False
         """Whether transformers has looked for the model's files."""
         self._named = named

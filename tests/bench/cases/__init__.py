@@ -20,6 +20,7 @@ CASES: dict[Case, list[str]] = {
     cached.safe_open: ["small"],
     cached.others: ["real", "llama"],
     libraries.pretrained: ["real", *MIXTURES],
+    libraries.state_dict: ["llama"],
     libraries.starting_together: MIXTURES,
     libraries.share: ["real", "llama"],
     libraries.shared_part: ["real", *MIXTURES, "two ranks", "merged LoRA", *OTHER_LIBRARIES],

@@ -65,6 +65,29 @@ def pretrained(stage: Stage, model: str) -> None:
         stage.add(times, f"Later worker, {case}", "later", "transformers", later)
 
 
+def state_dict(stage: Stage, model: str) -> None:
+    def as_pickle(path: Path) -> Path:
+        if not (pickled := path.with_suffix(".pt")).exists():
+            run_once(stage.python("convert", path, "pt", pickled))
+        return pickled
+
+    def ours(path: Path, tiny: Path, build: Build) -> Entrants:
+        local = build.daemon.local
+        start = build.python("state_dict", path, local, rehearsal=[tiny, local])
+        needs = size_as("f32", path)
+        return {
+            "first/Python": Entrant([start], partial(stage.reset, path), "f32", 2 * needs),
+            "later/Python": Entrant([start], values="f32", needs=needs),
+        }
+
+    files = (stage.model(model), stage.tiny)
+    for reader, (path, tiny) in {"load_file": files, "torch.load": map(as_pickle, files)}.items():
+        rivals = stage.peer(reader, "state_dict", path, tiny=tiny)
+        times = stage.race(partial(ours, path, tiny), rivals)
+        stage.add(times, "First worker, load_state_dict, f32", "first", reader)
+        stage.add(times, "Later worker, load_state_dict, f32", "later", reader)
+
+
 def _peak(measure: Callable[[], int], action: Callable[[], object]) -> int:
     """How far `measure` rises while `action` runs."""
     sizes, done = [measure()], threading.Event()
@@ -124,9 +147,9 @@ def share(stage: Stage, model: str) -> None:
             "later/Python": Entrant([start]),
         }
 
-    times = stage.race(ours, {}) | {"5 GB/s": size_as("f32", path) / 5e9}
-    stage.add(times, "share, of weights that are new", "first", "5 GB/s")
-    stage.add(times, "share, of weights that the daemon has", "later", "5 GB/s", 1)
+    times = stage.race(ours, {}) | {"5 GB a second": size_as("f32", path) / 5e9}
+    stage.add(times, "share, of weights that are new", "first", "5 GB a second")
+    stage.add(times, "share, of weights that the daemon has", "later", "5 GB a second", 1)
 
 
 def shared_part(stage: Stage, model: str) -> None:

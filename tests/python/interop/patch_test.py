@@ -182,12 +182,34 @@ def script(read, root, **options):
 
 @pytest.mark.parametrize("assign", [False, True])
 @pytest.mark.parametrize("reader", READERS)
-def test_a_script_with_load_state_dict(daemon, root, reader, assign):
+def test_a_script_with_load_state_dict(daemon, root, moved, reader, assign):
     save_both_ways(root)
     ours, plain = both(lambda: script(READERS[reader], root, assign=assign))
     assert_same_model(ours, plain)
     assert_shared(ours)
     assert report(plain).shared_bytes == 0
+    assert bool(moved) == (reader != "load_file")
+
+
+def test_a_copy_is_spared_only_where_it_would_give_the_files_values(daemon, root, moved):
+    save_both_ways(root)
+
+    def halve_the_scale(module, state, *_):
+        state["1.weight"].view(torch.int16).numpy()[:] -= 128  # PyTorch does not see this write.
+
+    def load():
+        module, state = network(), READERS["load_file"](root)
+        module.register_load_state_dict_pre_hook(halve_the_scale)
+        state["0.weight"].t_()
+        state["0.bias"], state["1.running_mean"] = state["1.running_mean"], state["0.bias"]
+        module.load_state_dict(state)
+        return module
+
+    ours, plain = both(load)
+    assert_same_model(ours, plain)
+    assert ours[1].weight[0] == 0.5
+    assert report(ours).private_bytes == 0
+    assert 64 * 64 * 4 in moved
 
 
 def test_torch_load_keeps_its_meaning_and_its_safety(daemon, root):

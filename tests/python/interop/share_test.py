@@ -98,7 +98,7 @@ def test_a_full_budget_leaves_the_values(root):
 
 def test_the_workers_own_copies_go_back_as_it_proceeds(daemon):
     code = """
-        import re, threading, torch, tensord.torch
+        import re, torch, tensord.torch
 
         def private_mib():
             return int(re.search(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
