@@ -12,7 +12,6 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from ._hooking import hook
 from ._patch import is_patched
@@ -38,16 +37,21 @@ class _Loaded:
 loaded = _Loaded()
 
 
-def _tensors_in(tree: Any) -> list[torch.Tensor]:
+def _tensors_in(loaded_object: Any) -> list[torch.Tensor]:
+    """In containers and modules, which a pickle can nest without end."""
     from ._sharing import dense_parts, named_tensors
 
     found: list[torch.Tensor] = []
-    for leaf in tree_leaves(tree):
-        if isinstance(leaf, torch.nn.Module):
-            found += named_tensors(leaf).values()
-        elif isinstance(leaf, torch.Tensor):
-            found.append(leaf)
-    return [part for tensor in found for part in dense_parts(tensor)]
+    unvisited, seen = [loaded_object], set()
+    while unvisited:
+        value = unvisited.pop()
+        if isinstance(value, torch.Tensor):
+            found += dense_parts(value)
+        elif isinstance(value, dict | list | tuple | torch.nn.Module) and id(value) not in seen:
+            seen.add(id(value))
+            inner = named_tensors(value) if isinstance(value, torch.nn.Module) else value
+            unvisited += reversed([*inner.values()] if isinstance(inner, dict) else inner)
+    return found
 
 
 def _load(real: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> Any:

@@ -93,6 +93,11 @@ def test_the_programs_find_the_hdf5_helper(programs, daemon, root):
         assert all(name in listing for name in names)
 
 
+def test_run_finds_the_patch(programs, daemon):
+    code = "import sys; print(sys.modules['tensord._patch'].is_patched())"
+    assert run(programs / "tensorctl", "run", "--", programs / "python", "-c", code) == "True\n"
+
+
 @pytest.mark.parametrize("order", [(PEERS, "tensord"), ("tensord", PEERS)], ids=["last", "first"])
 def test_it_works_beside_the_peers(programs, daemon, root, order):
     with h5py.File(root / "m.h5", "w") as file:

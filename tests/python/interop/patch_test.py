@@ -215,6 +215,7 @@ def test_a_copy_is_spared_only_where_it_would_give_the_files_values(daemon, root
 def test_torch_load_keeps_its_meaning_and_its_safety(daemon, root):
     whole = torch.arange(12.0)
     saved = {"whole": whole, "view": whole[2::3], "options": argparse.Namespace(rate=1)}
+    saved["itself"] = [saved]
     torch.save(saved, root / "objects.pt")
     with tensord.patch():
         with pytest.raises(pickle.UnpicklingError, match="weights_only"):
