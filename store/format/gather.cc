@@ -107,4 +107,18 @@ void gather(const Layout& layout, std::size_t element_bytes, const std::byte* fi
   });
 }
 
+void scatter(const std::byte* in, std::int64_t rows, std::size_t bytes, std::byte* out,
+             std::size_t stride) {
+  const auto copy = [&](auto size) {
+    for (std::int64_t row = 0; row < rows; ++row)
+      std::memcpy(out + row * stride, in + row * size, size);
+  };
+  // Where a row is one element, a call for each would take most of the time.
+  switch (bytes) {
+    case 2: return copy(std::integral_constant<std::size_t, 2>());
+    case 4: return copy(std::integral_constant<std::size_t, 4>());
+    default: return copy(bytes);
+  }
+}
+
 }  // namespace tensord

@@ -59,4 +59,8 @@ struct Layout {
 void gather(const Layout& layout, std::size_t element_bytes, const std::byte* first,
             std::byte* out);
 
+/// Copies `rows` consecutive rows of `bytes` each to places that are `stride` bytes apart.
+void scatter(const std::byte* in, std::int64_t rows, std::size_t bytes, std::byte* out,
+             std::size_t stride);
+
 }  // namespace tensord

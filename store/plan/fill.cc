@@ -1,7 +1,6 @@
 #include "store/plan/fill.h"
 
 #include <algorithm>
-#include <cstring>
 #include <numeric>
 
 #include "store/plan/fill_stored.h"
@@ -58,9 +57,7 @@ class Evaluator {
       } else {
         const auto values = scratch(element_count(part));
         fill_box(*input, part, values.get());
-        for (std::int64_t row = 0; row < rows; ++row) {
-          std::memcpy(out + row * row_bytes, &values[row * bytes], bytes);
-        }
+        scatter(values.get(), rows, bytes, out, row_bytes);
       }
       out += bytes;
     });
