@@ -17,7 +17,9 @@ Clients::Visit::Visit(Clients& clients, std::int64_t pid, const std::string& nam
                       std::string_view transport)
     : clients_(clients), id_(pid > 0 ? pid : id_of(name)) {
   const std::lock_guard lock(clients_.mutex_);
-  ++clients_.clients_.try_emplace(id_, Client{name, transport}).first->second.connections;
+  Client& client = clients_.clients_.try_emplace(id_, Client{name, transport}).first->second;
+  client.name = name;  // A process keeps its connections when it becomes another program.
+  ++client.connections;
 }
 
 Clients::Visit::~Visit() {
