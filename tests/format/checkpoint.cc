@@ -32,7 +32,7 @@ std::vector<Bytes> MemoryCheckpoint::opened() const {
 std::string MemoryCheckpoint::get(const Part& part) const {
   std::string out(byte_size(part.plan->dtype, part.count), '\0');
   fill(
-      part, [&](const Entry& entry) { return files_[entry.file].bytes; },
+      part, [&](const Entry& entry) { return Bytes(files_[entry.file].bytes); },
       reinterpret_cast<std::byte*>(out.data()));
   return out;
 }
