@@ -65,13 +65,13 @@ Fd tether(const fs::path& socket_file) {
   return {fcntl(socket.get(), F_DUPFD, kAboveShellScripts), "cannot keep the connection"};
 }
 
-/// Why no daemon will serve this user, if none will.
-std::optional<Error> refusal(const ConnectOptions& options) try {
+/// Whether a daemon is there, and will serve this user.
+bool answers(const ConnectOptions& options) try {
   Client::connect(options);
-  return std::nullopt;
+  return true;
 } catch (const Error& error) {
   if (error.code() != ErrorCode::unavailable && error.code() != ErrorCode::permission_denied) throw;
-  return error;
+  return false;
 }
 
 /// Starts a daemon that belongs to no terminal, and is no child of the command. Returns a pipe that
@@ -108,7 +108,7 @@ Fd reach_own_daemon() {
   Fd daemon;
   while (std::chrono::steady_clock::now() < deadline) {
     // Connections are accepted in order, so a daemon that answers has counted the tether.
-    if (Fd kept = tether(socket); kept && !refusal(options)) {
+    if (Fd kept = tether(socket); kept && answers(options)) {
       set_variable("TENSORD_ENDPOINT", options.endpoint);
       return kept;
     }
@@ -126,8 +126,7 @@ Fd reach_daemon(const ConnectOptions& options) {
   for (const fs::path& socket : on_demand_sockets()) {
     if (!kept && socket.native().size() < sizeof(sockaddr_un::sun_path)) kept = tether(socket);
   }
-  const std::optional<Error> error = refusal(options);
-  if (!error) return kept;
+  if (answers(options)) return kept;
   if (const char* named = std::getenv("TENSORD_ENDPOINT"); named != nullptr && *named != '\0') {
     fmt::print(stderr, "tensorctl: {} does not answer, so the command gets a daemon of its own\n",
                quote(named));

@@ -19,9 +19,9 @@ std::size_t dimension(std::int64_t dim, const Shape& shape) {
   return dim < 0 ? dim + rank : dim;
 }
 
-Ptr checked_reshape(const Ptr& input, Shape shape) {
-  if (shape.size() > kMaxRank) fail(ErrorCode::limit, "a tensor can have {} dimensions", kMaxRank);
-  const std::string wanted = shape_text(shape);
+Ptr checked_reshape(const Ptr& input, const Shape& wanted) {
+  if (wanted.size() > kMaxRank) fail(ErrorCode::limit, "a tensor can have {} dimensions", kMaxRank);
+  Shape shape = wanted;
   const std::int64_t count = element_count(input->shape);
   const auto rest = std::ranges::find(shape, -1);
   if (rest != shape.end()) *rest = 1;
@@ -31,7 +31,7 @@ Ptr checked_reshape(const Ptr& input, Shape shape) {
   }
   if (!is_shape || element_count(shape) != count) {
     fail(ErrorCode::invalid_argument, "the shape {} cannot become {}", shape_text(input->shape),
-         wanted);
+         shape_text(wanted));
   }
   return formula::reshape(input, shape);
 }

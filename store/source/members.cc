@@ -17,15 +17,13 @@ constexpr std::size_t kMaxThreads = 64;
 void for_each_at_once(std::size_t count, const Poll& poll,
                       const std::function<void(std::size_t)>& action) {
   std::vector<std::exception_ptr> failures(count);
-  std::atomic<std::size_t> next = 0;
-  in_parallel(std::min(count, kMaxThreads), poll, [&](const Poll& own_poll) {
-    for (std::size_t i = 0; (i = next++) < count; own_poll()) {
-      try {
-        action(i);
-      } catch (const Error&) {
-        failures[i] = std::current_exception();
-        next = count;
-      }
+  std::atomic<std::size_t> failed = count;
+  for_each_in_parallel(count, kMaxThreads, poll, [&](std::size_t i) {
+    try {
+      if (i < failed) action(i);
+    } catch (const Error&) {
+      failures[i] = std::current_exception();
+      failed = i;
     }
   });
   for (const std::exception_ptr& failure : failures) {

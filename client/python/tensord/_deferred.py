@@ -200,17 +200,15 @@ class Recorder:
     def _evaluate(self, plans: list[Plan], keep_views: bool) -> None:
         """A contiguous view is fetched by itself, unless what it is a view of is wanted too."""
         wanted = set(plans)
-        owners = {
-            plan: place.owner
+        whole = [
+            plan.owner if keep_views or plan.owner in wanted or not plan.is_contiguous else plan
             for plan in plans
-            if (place := plan.place)
-            and (keep_views or place.owner in wanted or not plan.is_contiguous)
-        }
-        whole = [owners.get(plan, plan) for plan in plans if plan.value is None]
+            if not plan.is_fetched
+        ]
         # A tensor made in inference mode could not serve as a parameter outside it.
         with torch.inference_mode(False):
             try:
-                self._ask([plan for plan in whole if not _owner_has_value(plan)])
+                self._ask(whole)
             except Error as error:
                 if not self.goes_on:
                     self.failure = self.failure or error
@@ -245,14 +243,9 @@ class Recorder:
         with self._lock:
             self.failure = self.failure or error
             for plan in plans + [tensor._plan for tensor in self._still_waiting()]:
-                owner = plan.place.owner if plan.place else plan
-                if plan.value is None and owner.value is None:
-                    owner.value = _plans.compute(owner, self._stored[owner.checkpoint]())
+                if not plan.is_fetched:
+                    plan.owner.value = _plans.compute(plan.owner, self._stored[plan.checkpoint]())
         self._on_failure(error)
-
-
-def _owner_has_value(plan: Plan) -> bool:
-    return (plan.place.owner if plan.place else plan).value is not None
 
 
 def _request(derived: Derived) -> Request:

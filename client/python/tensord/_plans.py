@@ -61,10 +61,18 @@ class Plan:
     value: torch.Tensor | None = None
 
     @property
+    def owner(self) -> Plan:
+        """The plan whose memory this is in: itself, unless it is a view."""
+        return self.place.owner if self.place else self
+
+    @property
+    def is_fetched(self) -> bool:
+        return self.value is not None or self.owner.value is not None
+
+    @property
     def can_go_on(self) -> bool:
         """Whether to record more. Once fetched, values may be written to, unknown to the daemon."""
-        is_fetched = self.value is not None or (self.place and self.place.owner.value is not None)
-        return not is_fetched and self.refusal is None and self.depth < _MAX_DEPTH
+        return not self.is_fetched and self.refusal is None and self.depth < _MAX_DEPTH
 
     @property
     def is_contiguous(self) -> bool:
@@ -85,8 +93,7 @@ class Plan:
     def viewed(self, derived: Derived, view: torch.Tensor) -> Plan:
         """`view` is what the operation has made of `meta()`."""
         plan = self.then(derived, tuple(view.shape))
-        owner = self.place.owner if self.place else self
-        plan.place = Place(owner, view.stride(), view.storage_offset())
+        plan.place = Place(self.owner, view.stride(), view.storage_offset())
         return plan
 
 
