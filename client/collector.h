@@ -10,14 +10,14 @@ namespace tensord {
 TensorInfo describe(const v1::FetchReply::Header& header);
 
 /// Turns the replies to a Fetch into tensors. It maps them if the daemon can share memory with this
-/// process, and otherwise receives their bytes into private memory.
+/// process and has chosen to, and otherwise receives their bytes into private memory.
 class Collector {
  public:
   Collector(Link& link, Mapper::Options options)
       : mapper_(link.shares_memory() ? &link.mapper() : nullptr), options_(options) {}
 
   void take(const v1::FetchReply& reply, const Payload& payload) {
-    mapper_ != nullptr ? map(reply, payload) : receive(reply, payload);
+    mapper_ != nullptr && !reply.has_bytes() ? map(reply, payload) : receive(reply, payload);
   }
 
   std::vector<Tensor> finish();

@@ -33,7 +33,8 @@ void report(const Checkpoint::State& state, const std::vector<Skipped>& skipped,
 std::vector<Tensor> fetch(Checkpoint::State& state, v1::FetchRequest& request,
                           const BatchOptions& options) {
   request.set_narrow(true);
-  const bool is_alone = request.use() != v1::FetchRequest::BATCH;
+  request.set_takes_bytes(true);
+  const bool is_alone = request.items_size() == 1;
   Collector collector(*state.link, {options.read_only, is_alone});
   const std::vector<Skipped> skipped =
       call_fetch(state, request, options.call, std::bind_front(&Collector::take, &collector));

@@ -1,7 +1,5 @@
 #include "client/mapper.h"
 
-#include <unistd.h>
-
 #include <optional>
 #include <utility>
 
@@ -19,10 +17,7 @@ constexpr long kMaxLoneViews = 16'384;
 
 std::shared_ptr<std::byte> copy(const Fd& file, std::uint64_t offset, std::uint64_t size) {
   std::shared_ptr<std::byte> data = allocate_private(size);
-  if (TEMP_FAILURE_RETRY(pread(file.get(), data.get(), size, static_cast<off_t>(offset))) !=
-      static_cast<ssize_t>(size)) {
-    fail_system("cannot read the tensor", EIO);
-  }
+  read_all(file.get(), {data.get(), size}, "cannot read the tensor", offset);
   return data;
 }
 

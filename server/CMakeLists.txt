@@ -12,20 +12,25 @@ add_custom_command(
 
 add_executable(tensord
   ${CMAKE_CURRENT_BINARY_DIR}/health.pb.cc
+  acceptor.cc
   config.cc
   daemon.cc
+  grpc_calls.cc
+  grpc_opens.cc
   grpc_server.cc
+  heap.cc
   local_connection.cc
   local_server.cc
   log.cc
   main.cc
   metrics.cc
   notify.cc
-  socket_file.cc)
+  socket_file.cc
+  tls.cc)
 tensord_headers(tensord)
 target_compile_definitions(tensord PRIVATE TENSORD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(tensord PRIVATE
-  tensord_upstream Boost::headers CLI11::CLI11 nlohmann_json::nlohmann_json OpenSSL::Crypto
+  tensord_upstream Boost::headers CLI11::CLI11 nlohmann_json::nlohmann_json OpenSSL::SSL
   ${GRPC_REFLECTION} PkgConfig::grpc prometheus-cpp::pull spdlog::spdlog
   tomlplusplus::tomlplusplus)
 # These run once, at the start, and take long to optimise.

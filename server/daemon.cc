@@ -29,6 +29,8 @@ using namespace std::chrono_literals;
 
 constexpr auto kTrimInterval = 100ms;
 constexpr int kTrimsPerSweep = 5;
+/// Sweeps come one trim later for each so many open checkpoints, which bounds their cost.
+constexpr int kCheckpointsPerTrim = 50;
 /// How long a daemon on demand waits for another worker, such as one that is restarted.
 constexpr auto kLinger = 5s;
 /// How long calls get to end at a stop. One that waits on a hung mount never does.
@@ -44,10 +46,12 @@ void prepare_process() {
   // An idle daemon keeps up to the threshold in each arena but the first.
   mallopt(M_TRIM_THRESHOLD, 4 << 20);
   mallopt(M_ARENA_MAX, 4);
+  // Small blocks that wait in fast bins would keep an arena's end from being given back.
+  mallopt(M_MXFAST, 0);
 }
 
 StoreOptions store_options(const Config& config) {
-  StoreOptions options{{}, config.cache_size, config.max_idle_files};
+  StoreOptions options{{}, config.max_idle_files};
   if (!config.roots.empty()) {
     options.sources.push_back(std::make_unique<FileSource>(
         Roots(config.roots, [](const std::string& message) { log(Level::warn, message); })));
@@ -75,6 +79,14 @@ Level level_of(const Outcome& outcome) {
   }
 }
 
+/// Returns false if it was stopped.
+bool pause(const std::stop_token& stop, std::chrono::seconds time) {
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  return !std::condition_variable_any().wait_for(lock, stop, time,
+                                                 [&] { return stop.stop_requested(); });
+}
+
 class Daemon {
  public:
   explicit Daemon(const Config& config)
@@ -83,8 +95,8 @@ class Daemon {
         service_(store_options(config), [this](const Outcome& outcome) { observe(outcome); }),
         socket_file_(std::in_place, config.socket, group_) {
     if (!config.metrics.empty()) metrics_.emplace(config.metrics, service_);
-    if (!config.health.empty()) ports_.emplace_back(config.health);
-    if (!config.listen.empty()) ports_.emplace_back(config, service_);
+    if (!config.health.empty()) ports_.emplace_back(loop_.get_executor(), config.health);
+    if (!config.listen.empty()) ports_.emplace_back(loop_.get_executor(), config, service_);
   }
 
   void run() {
@@ -92,8 +104,10 @@ class Daemon {
     // Preloading can take minutes, during which signals and health checks are answered.
     const std::jthread starter([this](const std::stop_token& stop) {
       try {
-        preload(stop);
+        std::vector<Preload> waiting = config_.preloads;
+        preload(waiting, stop, /*is_first=*/true);
         asio::post(loop_, [this] { open_doors(); });
+        while (!waiting.empty() && pause(stop, 1s)) preload(waiting, stop, /*is_first=*/false);
       } catch (const std::exception&) {
         asio::post(loop_, [error = current_error()] { throw error; });
       }
@@ -120,17 +134,36 @@ class Daemon {
                                                        outcome.time / 1us)));
   }
 
-  void preload(const std::stop_token& stop) {
-    for (const auto& [checkpoint, dtype] : config_.preloads) {
-      const std::uint64_t bytes = service_.preload(checkpoint, dtype, [&] {
-        if (stop.stop_requested()) fail(ErrorCode::cancelled, "the daemon is stopping");
-      });
-      log(Level::info, fmt::format("preloaded {}: {}", quote(checkpoint), human_bytes(bytes)));
-    }
-    if (service_.store().cache.usage().evictions > 0) {
-      fail(ErrorCode::out_of_memory,
-           "the checkpoints to --preload do not fit in memory together. Raise --cache-size.");
-    }
+  /// Leaves in `waiting` those that would fit, if others did not have the memory now. Workers that
+  /// hold an earlier daemon's tensors are no reason to exit, and be started again and again.
+  void preload(std::vector<Preload>& waiting, const std::stop_token& stop, bool is_first) {
+    const Poll poll = [&] {
+      if (stop.stop_requested()) fail(ErrorCode::cancelled, "the daemon is stopping");
+    };
+    std::uint64_t total = 0;
+    std::erase_if(waiting, [&](const Preload& each) {
+      std::uint64_t bytes = 0;
+      try {
+        service_.preload(each.checkpoint, each.dtype, poll, [&](std::uint64_t size) {
+          bytes = size;
+          if ((total += size) <= ledger().largest_budget()) return;
+          fail(ErrorCode::invalid_argument,
+               "the checkpoints to --preload need {} or more, but the budget is {}. Raise "
+               "--cache-size.",
+               human_bytes(total), human_bytes(ledger().largest_budget()));
+        });
+      } catch (const Error& error) {
+        const bool may_fit = error.code() == ErrorCode::out_of_memory;
+        if (is_first && !may_fit) throw;
+        if (is_first || !may_fit) {
+          log(Level::warn, fmt::format("cannot preload {}{}: {}", quote(each.checkpoint),
+                                       may_fit ? " until memory is free" : "", error.what()));
+        }
+        return !may_fit;
+      }
+      log(Level::info, fmt::format("preloaded {}: {}", quote(each.checkpoint), human_bytes(bytes)));
+      return true;
+    });
   }
 
   void open_doors() {
@@ -140,7 +173,7 @@ class Daemon {
     log(Level::info,
         fmt::format("ready on unix:{}{}, with a budget of {}", socket_file_->path().native(),
                     config_.listen.empty() ? "" : " and " + config_.listen,
-                    human_bytes(service_.store().cache.usage().budget)));
+                    human_bytes(ledger().budget())));
     notify_systemd("READY=1");
   }
 
@@ -149,17 +182,21 @@ class Daemon {
   void stop_if_deserted() {
     const auto now = std::chrono::steady_clock::now();
     if (was_busy_ || !local_ || local_->has_connections() ||
-        service_.store().cache.usage().held_bytes > 0) {
+        service_.store().cache.census({}).held_bytes > 0) {
       needed_at_ = now;
     }
     if (now - needed_at_ >= kLinger) loop_.stop();
   }
 
   /// Gives memory back. Nothing here may wait on a disk, so sweeps get threads of their own.
-  void tend(int round) {
+  void tend(int rounds_to_sweep) {
     try {
       service_.store().cache.trim();
-      if (round == 0) {
+      ledger().relieve();
+      if (rounds_to_sweep <= 0) {
+        rounds_to_sweep = kTrimsPerSweep +
+                          static_cast<int>(service_.store().catalog.size()) / kCheckpointsPerTrim;
+        for (GrpcServer& port : ports_) port.tidy();
         sweeps_.remove_if(
             [](auto& sweep) { return sweep.wait_for(0s) == std::future_status::ready; });
         sweeps_.push_back(
@@ -173,8 +210,8 @@ class Daemon {
       log(Level::debug, error.what());  // Out of descriptors or threads. The next round retries.
     }
     timer_.expires_after(kTrimInterval);
-    timer_.async_wait([this, round](boost::system::error_code cancelled) {
-      if (!cancelled) tend((round + 1) % kTrimsPerSweep);
+    timer_.async_wait([this, rounds_to_sweep](boost::system::error_code cancelled) {
+      if (!cancelled) tend(rounds_to_sweep - 1);
     });
   }
 
@@ -200,6 +237,7 @@ class Daemon {
 
 void run_daemon(const Config& config) {
   prepare_process();
+  ledger().set_budget(config.cache_size);
   Daemon(config).run();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <boost/asio/any_io_executor.hpp>
 #include <memory>
 #include <string>
 
@@ -12,15 +13,18 @@ namespace tensord {
 class GrpcServer {
  public:
   /// Serves every call of the service on the address of --listen, with reflection.
-  GrpcServer(const Config& config, Service& service);
+  GrpcServer(const boost::asio::any_io_executor& executor, const Config& config, Service& service);
 
   /// Health checks alone, in plain text, for probes that can bring neither TLS nor a token.
-  explicit GrpcServer(const std::string& address);
+  GrpcServer(const boost::asio::any_io_executor& executor, const std::string& address);
 
   /// Cancels the calls under way, and waits for them to end.
   ~GrpcServer();
 
   void set_ready(bool is_ready);
+
+  /// Takes the connections that have closed out of the ledger.
+  void tidy();
 
  private:
   struct State;

@@ -10,6 +10,7 @@
 #include "store/base/fail.h"
 #include "store/base/text.h"
 #include "store/os/frame.h"
+#include "store/os/heap_meter.h"
 
 namespace tensord {
 namespace {
@@ -45,9 +46,13 @@ class LocalExchange final : public Exchange {
   }
 
   void poll() override {
-    // A worker cancels a call by closing its connection.
+    if (has_gone()) fail(ErrorCode::cancelled, "the caller has gone");
+  }
+
+  // A worker cancels a call by closing its connection.
+  bool has_gone() const override {
     pollfd watched{socket_, 0, 0};
-    if (::poll(&watched, 1, 0) > 0) fail(ErrorCode::cancelled, "the caller has gone");
+    return ::poll(&watched, 1, 0) > 0;
   }
 
   void send(Reply reply) override {
@@ -87,7 +92,8 @@ void serve(int socket, Service& service, std::optional<gid_t> group) {
   FrameChannel channel(socket, /*most_descriptors=*/1);
   const Poll keep_waiting = [] {};
   while (true) {
-    const Frame call = channel.receive(keep_waiting);
+    HeapMeter memory;
+    const Frame call = memory.run([&] { return channel.receive(keep_waiting); });
     if (call.kind != Frame::Kind::call || call.code >= kMethodNames.size()) {
       fail(ErrorCode::unsupported, "the daemon knows no such call. Is it older than the client?");
     }
@@ -98,6 +104,7 @@ void serve(int socket, Service& service, std::optional<gid_t> group) {
     } catch (const Error& error) {
       channel.send(Frame::of(error), keep_waiting);
     }
+    channel.shrink();
   }
 }
 

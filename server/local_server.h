@@ -2,13 +2,12 @@
 
 #include <sys/types.h>
 
-#include <boost/asio/local/stream_protocol.hpp>
-#include <boost/asio/steady_timer.hpp>
 #include <condition_variable>
 #include <mutex>
 #include <optional>
 #include <set>
 
+#include "server/acceptor.h"
 #include "service/service.h"
 
 namespace tensord {
@@ -27,22 +26,16 @@ class LocalServer {
   bool has_connections();
 
  private:
-  void await_connection();
-  bool accept_one();
-  void start(Fd socket);
+  void start(Fd& socket, Reservation reservation);
 
-  boost::asio::local::stream_protocol::acceptor acceptor_;
-  boost::asio::steady_timer pause_;
   Service& service_;
   const std::optional<gid_t> group_;
   const std::size_t max_connections_;
-  /// A descriptor kept in reserve. It is closed when the daemon runs out of them, so that a caller
-  /// can still be accepted and told why it is refused.
-  Fd spare_;
 
   std::mutex mutex_;
   std::condition_variable closed_;
   std::set<int> sockets_;
+  Acceptor acceptor_;
 };
 
 }  // namespace tensord

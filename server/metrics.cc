@@ -54,7 +54,7 @@ class ServiceMetrics final : public prometheus::Collectable {
     std::vector<MetricFamily> families = call_metrics(service_);
     for (const Stat& stat : service_.stats()) {
       const auto type = stat.name.ends_with("_total") ? Counter : Gauge;
-      families.push_back({"tensord_" + std::string(stat.name), std::string(stat.help), type, {}});
+      families.push_back({"tensord_" + stat.name, std::string(stat.help), type, {}});
       add(families.back(), stat.value, {});
     }
     return families;

@@ -3,8 +3,13 @@
 
 #include "proto/messages.h"
 #include "service/service.h"
+#include "store/os/heap_meter.h"
 
 namespace tensord {
+
+/// What a call takes for each result beyond its plan, in the lists that lead to a segment or a
+/// reply.
+inline constexpr std::uint64_t kBytesPerResult = 256;
 
 /// A call under way.
 struct Call {
@@ -14,6 +19,12 @@ struct Call {
   const Poll poll = [this] { exchange.poll(); };
   /// The bytes of tensors delivered, in any way.
   std::uint64_t served = 0;
+  /// For its request and its plans.
+  HeapMeter memory{};
+
+  Monitor monitor() const {
+    return {.poll = poll, .has_gone = [this] { return exchange.has_gone(); }};
+  }
 
   Cache& cache() const { return service.store().cache; }
   Catalog& catalog() const { return service.store().catalog; }

@@ -1,6 +1,4 @@
 // The calls that open and describe checkpoints.
-#include <thread>
-
 #include "service/calls.h"
 #include "store/base/fail.h"
 #include "store/base/text.h"
@@ -49,7 +47,7 @@ std::size_t write(const SkippedEntry& entry, v1::ListTensorsReply::Skipped& mess
 }
 
 void open(Call& call, const v1::OpenRequest& request) {
-  Opened opened = call.catalog().open(
+  const Opened opened = call.catalog().open(
       request.checkpoint(), request.version(),
       {call.poll, {request.via().begin(), request.via().end()}, request.variant()});
   if (!request.version().empty() && !request.renewal()) opened.snapshot->keep_to_version();
@@ -57,17 +55,9 @@ void open(Call& call, const v1::OpenRequest& request) {
   described.set_variant(request.variant());
   Reply reply{described.SerializeAsString()};
   reply.is_last = !request.hold() || call.caller.shares_memory;
+  const Reservation for_hold(Expense::buffers, descriptors_amount(request.hold() ? 1 : 0));
   if (request.hold()) reply.descriptors.push_back(call.catalog().hold(opened, call.caller.id));
-  if (reply.is_last) return call.exchange.send(std::move(reply));
-
-  // A remote caller cannot take the descriptor, so it is kept here until the caller hangs up.
-  const std::vector<Fd> hold = std::exchange(reply.descriptors, {});
-  opened = {};
   call.exchange.send(std::move(reply));
-  while (true) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(200));
-    call.poll();
-  }
 }
 
 void list_tensors(Call& call, const v1::ListTensorsRequest& request) {

@@ -15,7 +15,7 @@ void report_freed(const Call& call, std::uint64_t bytes) {
 }  // namespace
 
 void list_files(Call& call, const v1::Empty& /*request*/) {
-  CacheUsage usage = call.cache().usage();
+  Census usage = call.cache().census({});
   Pages<v1::ListFilesReply> pages(call);
   for (const Catalog::Listing& listing : call.catalog().open_checkpoints()) {
     const Snapshot& snapshot = *listing.opened.snapshot;
@@ -40,7 +40,7 @@ void get_stats(Call& call, const v1::Empty& /*request*/) {
   v1::StatsReply reply;
   for (const Stat& stat : call.service.stats()) {
     auto& added = *reply.add_stats();
-    added.mutable_name()->assign(stat.name);
+    added.set_name(stat.name);
     added.set_value(stat.value);
   }
   call.finish(reply);
@@ -62,7 +62,7 @@ void evict(Call& call, const v1::CheckpointRef& request) {
 }
 
 void list_clients(Call& call, const v1::Empty& /*request*/) {
-  CacheUsage usage = call.cache().usage();
+  Census usage = call.cache().census(std::chrono::hours(1));
   const Clients& registry = call.service.clients();
   std::map<HolderId, Clients::Client> clients = registry.all();
   for (const auto& [id, bytes] : usage.bytes_by_holder) {

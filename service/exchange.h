@@ -27,11 +27,12 @@ struct Reply {
   std::string message{};
   OwnedBytes data{};
   std::vector<Fd> descriptors{};
-  /// A promise that nothing follows, which saves the front end a write.
+  /// A promise that nothing follows, which saves the front end a write. Without it, the reply to an
+  /// Open asks a front end that cannot pass descriptors to keep them until the caller hangs up.
   bool is_last = false;
 };
 
-/// One call, from the front end's side. It is used on the call's own thread only.
+/// One call, from the front end's side. But for has_gone, only the call's thread uses it.
 class Exchange {
  public:
   virtual ~Exchange() = default;
@@ -41,6 +42,9 @@ class Exchange {
 
   /// Throws if the caller has gone or given up.
   virtual void poll() = 0;
+
+  /// Whether it has, for any thread to ask.
+  virtual bool has_gone() const { return false; }
 
   /// Blocks while the caller is behind, and throws if it has gone.
   virtual void send(Reply reply) = 0;

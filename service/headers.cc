@@ -17,25 +17,30 @@ Headers::Headers(Call& call, const std::string& version) : call_(call) {
 
 v1::FetchReply::Header& Headers::add(const std::string& name, DType dtype, const Shape& shape,
                                      const Place& place) {
-  if (bytes_ >= kHeaderBytes || descriptors_.size() == kMaxDescriptors) send({}, false);
+  if (bytes_ >= kHeaderBytes) send({}, false);
+  const bool is_placed = place.placement.segment || place.file != nullptr;
+  const int number = is_placed ? number_of(place) : 0;
   auto& header = *message_.add_tensors();
   header.set_name(name);
   header.mutable_dtype()->assign(to_string(dtype));
   header.mutable_shape()->Add(shape.begin(), shape.end());
   bytes_ += name.size() + 8 * (shape.size() + 2);
-  if (place.placement.segment || place.file != nullptr) {
-    header.set_segment(number_of(place));
-    header.set_offset(place.placement.offset);
-  }
+  header.set_segment(number);
+  header.set_offset(place.placement.offset);
   return header;
 }
 
-/// Of the place's segment or file in this reply, to which it is added if need be.
+/// Of the place's segment or file in this reply, to which it is added if need be. If there is no
+/// room for its descriptor, a new reply is begun.
 int Headers::number_of(const Place& place) {
   const Segment* segment = place.placement.segment.get();
   const std::uint64_t id = segment != nullptr ? segment->id() : place.file->id();
   for (int number = message_.segments_size(); number-- > 0;) {
     if (message_.segments(number).id() == id) return number;
+  }
+  if (descriptors_.size() == kMaxDescriptors || !reservation_.try_grow(descriptors_amount(1))) {
+    if (!descriptors_.empty()) send({}, false);
+    reservation_.grow(descriptors_amount(1));
   }
   auto& added = *message_.add_segments();
   added.set_id(id);
@@ -56,6 +61,7 @@ void Headers::add_skipped(const Index& index, const Filter& filter) {
 void Headers::send(OwnedBytes data, bool is_last) {
   call_.exchange.send(
       {message_.SerializeAsString(), std::move(data), std::exchange(descriptors_, {}), is_last});
+  reservation_.release();
   message_.clear_tensors();
   message_.clear_segments();
   message_.clear_skipped();

@@ -14,6 +14,9 @@ class Headers {
   v1::FetchReply::Header& add(const std::string& name, DType dtype, const Shape& shape,
                               const Place& place = {});
 
+  /// Tells a caller who expects places that it gets bytes.
+  void mark_as_bytes() { message_.set_has_bytes(true); }
+
   void add_skipped(const Index& index, const Filter& filter);
 
   /// Sends the headers gathered so far, with `data`.
@@ -24,6 +27,7 @@ class Headers {
 
   Call& call_;
   v1::FetchReply message_;
+  Reservation reservation_{Expense::buffers};
   std::vector<Fd> descriptors_;
   std::size_t bytes_ = 0;
 };

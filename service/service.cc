@@ -11,6 +11,8 @@
 namespace tensord {
 namespace {
 
+constexpr std::chrono::milliseconds kCensusPatience{200};
+
 /// Counts the items of all the lists in a serialised message, however deep, and the fields that are
 /// unknown. It stops where the bytes are malformed, as the parser will.
 std::size_t count_items(std::string_view bytes, const google::protobuf::Descriptor& type) {
@@ -19,6 +21,7 @@ std::size_t count_items(std::string_view bytes, const google::protobuf::Descript
                                                static_cast<int>(bytes.size()));
   std::size_t count = 0;
   for (std::uint32_t tag = 0; (tag = input.ReadTag()) != 0;) {
+    poll_sometimes();
     const std::uint32_t wire = tag & 7;
     int size = wire == fixed64 ? 8 : wire == fixed32 ? 4 : 0;
     if (std::uint64_t value = 0; wire == varint && !input.ReadVarint64(&value)) break;
@@ -43,7 +46,7 @@ void run(void (*handler)(Call&, const Request&), Call& call, std::string_view by
          with_commas(kMaxTensors));
   }
   Request request;
-  parse(bytes, request);
+  call.memory.run([&] { parse(bytes, request); });
   handler(call, request);
 }
 
@@ -76,6 +79,30 @@ void dispatch(Method method, Call& call, std::string_view request) {
   }
 }
 
+void add_ledger(std::vector<Stat>& all) {
+  const LedgerState state = ledger().state();
+  std::vector<std::pair<std::string_view, Amount>> lines;
+  Amount total = state.other;
+  for (std::size_t i = 0; i < kExpenseNames.size(); ++i) {
+    total += lines.emplace_back(kExpenseNames[i], state.by_kind[i]).second;
+  }
+  lines.emplace_back("other", state.other);
+  lines.emplace_back("total", total);
+  for (const auto& [kind, amount] : lines) {
+    all.push_back({fmt::format("ledger_{}_bytes", kind), "Memory in this line of the ledger",
+                   static_cast<std::uint64_t>(amount.bytes)});
+  }
+  for (const auto& [kind, amount] : lines) {
+    all.push_back({fmt::format("ledger_{}_descriptors", kind),
+                   "Descriptors in this line of the ledger",
+                   static_cast<std::uint64_t>(amount.descriptors)});
+  }
+  all.push_back({"descriptor_limit", "The most descriptors that the daemon may have",
+                 state.descriptor_limit});
+  all.push_back({"ledger_waiting", "Needs that wait for memory or descriptors", state.waiting});
+  all.push_back({"ledger_refusals_total", "Needs that could not be met", state.refusals});
+}
+
 }  // namespace
 
 Service::Service(StoreOptions options, Observer observer)
@@ -90,6 +117,7 @@ void Service::call(Method method, std::string_view request, const Caller& caller
   Outcome outcome{method, caller};
   count_start(method, caller);
   try {
+    const PollScope scope(call.poll);
     dispatch(method, call, request);
   } catch (const std::exception&) {
     outcome.error = current_error();
@@ -132,16 +160,19 @@ std::map<std::string_view, CallCounts> Service::call_counts() const {
   return counts_;
 }
 
-std::uint64_t Service::preload(const std::string& checkpoint, std::optional<DType> dtype,
-                               const Poll& poll) {
+void Service::preload(const std::string& checkpoint, std::optional<DType> dtype, const Poll& poll,
+                      const std::function<void(std::uint64_t)>& on_size) {
+  const PollScope scope(poll);
   const Opened opened = store_.catalog.open(checkpoint, "", {poll});
   store_.catalog.load(opened, "");
-  return warm(opened.snapshot, store_.cache, make_plans(opened.snapshot->index(), {.dtype = dtype}),
-              {poll});
+  const std::vector<Plan> plans = make_plans(opened.snapshot->index(), {.dtype = dtype});
+  on_size(cached_size(*opened.snapshot, plans));
+  warm(opened.snapshot, store_.cache, plans, {poll});
 }
 
 std::vector<Stat> Service::stats() const {
-  const CacheUsage usage = store_.cache.usage();
+  const CacheCounts usage = store_.cache.counts();
+  const Census census = store_.cache.census(kCensusPatience);
   std::uint64_t calls = 0;
   std::uint64_t errors = 0;
   std::uint64_t served = 0;
@@ -150,12 +181,12 @@ std::vector<Stat> Service::stats() const {
     for (const auto& [code, count] : counts.errors) errors += count;
     served += counts.served_bytes;
   }
-  return {
-      {"budget_bytes", "The most shared memory that the cache may take", usage.budget},
+  std::vector<Stat> all{
+      {"budget_bytes", "The most shared memory that the cache may take", ledger().budget()},
       {"cached_bytes", "Shared memory in segments", usage.bytes},
-      {"held_bytes", "Shared memory that workers hold", usage.held_bytes},
-      {"huge_page_bytes", "Shared memory in huge pages", usage.huge_bytes},
-      {"saved_bytes", "What a private copy for each holder would add", usage.saved_bytes},
+      {"held_bytes", "Shared memory that workers hold", census.held_bytes},
+      {"huge_page_bytes", "Shared memory in huge pages", census.huge_bytes},
+      {"saved_bytes", "What a private copy for each holder would add", census.saved_bytes},
       {"segments", "Segments in the cache", usage.segments},
       {"checkpoints", "Checkpoint versions that are open", store_.catalog.size()},
       {"clients", "Clients that are connected", clients_.all().size()},
@@ -167,6 +198,8 @@ std::vector<Stat> Service::stats() const {
       {"misses_total", "Results that had to be built", usage.misses},
       {"evictions_total", "Segments evicted", usage.evictions},
   };
+  add_ledger(all);
+  return all;
 }
 
 }  // namespace tensord

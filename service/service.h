@@ -24,7 +24,7 @@ struct Outcome {
 };
 
 struct Stat {
-  std::string_view name;
+  std::string name;
   std::string_view help;
   std::uint64_t value;
 };
@@ -46,10 +46,10 @@ class Service {
   /// Counts and logs a call that its front end will not let through, and throws `error`.
   [[noreturn]] void refuse(Method method, const Caller& caller, const Error& error);
 
-  /// Opens a checkpoint, keeps it open, and builds all its tensors in the cache. Returns their
-  /// size.
-  std::uint64_t preload(const std::string& checkpoint, std::optional<DType> dtype,
-                        const Poll& poll);
+  /// Opens a checkpoint, keeps it open, and builds all its tensors in the cache. `on_size` first
+  /// hears how large they are.
+  void preload(const std::string& checkpoint, std::optional<DType> dtype, const Poll& poll,
+               const std::function<void(std::uint64_t)>& on_size);
 
   /// Counters end in "_total".
   std::vector<Stat> stats() const;

@@ -10,7 +10,9 @@ std::vector<Placement> placements_for(Call& call, const v1::ShareRequest& reques
   ContentIndex& contents = call.service.store().contents;
   const std::span sizes(request.sizes().data(), request.sizes_size());
   if (const Fd* file = call.exchange.file()) {
-    return contents.store(std::make_shared<Upload>(*file, sizes, call.caller.user), call.poll);
+    const auto upload =
+        call.memory.run([&] { return std::make_shared<Upload>(*file, sizes, call.caller.user); });
+    return contents.store(upload, call.poll);
   }
   if (request.fingerprints_size() != request.sizes_size()) {
     fail(ErrorCode::invalid_argument, "each block needs a fingerprint, or a memfd with its bytes");
@@ -32,6 +34,7 @@ void share(Call& call, const v1::ShareRequest& request) {
   if (std::cmp_greater(request.sizes_size(), kMaxTensors)) {
     fail(ErrorCode::limit, "a batch can share {} tensors", with_commas(kMaxTensors));
   }
+  call.memory.add(request.sizes_size() * kBytesPerResult);
   Headers headers(call, "");
   auto size = request.sizes().begin();
   for (const Placement& placement : placements_for(call, request)) {

@@ -1,5 +1,6 @@
 // The calls that deliver tensors.
 #include <algorithm>
+#include <future>
 
 #include "service/headers.h"
 #include "store/base/digest.h"
@@ -11,16 +12,16 @@ namespace tensord {
 namespace {
 
 template <typename Make>
-auto planned(const Opened& opened, const Make& make) {
+auto planned(Call& call, const Opened& opened, const Make& make) {
   try {
-    return make(opened.snapshot->index());
+    return call.memory.run([&] { return make(opened.snapshot->index()); });
   } catch (const Error& error) {
     fail(error.code(), "{}: {}", printable(opened.name), error.what());
   }
 }
 
-std::vector<Plan> plans_of(const Opened& opened, const v1::FetchRequest& request) {
-  return planned(opened, [&](const Index& index) {
+std::vector<Plan> plans_of(Call& call, const Opened& opened, const v1::FetchRequest& request) {
+  std::vector<Plan> all = planned(call, opened, [&](const Index& index) {
     if (request.has_filter()) return make_plans(index, read(request.filter()));
     std::vector<Plan> plans;
     plans.reserve(request.items_size());
@@ -34,6 +35,19 @@ std::vector<Plan> plans_of(const Opened& opened, const v1::FetchRequest& request
       }
     }
     return plans;
+  });
+  call.memory.add(all.size() * kBytesPerResult);
+  return all;
+}
+
+/// Whether the results are a few rows, say, which would cost a segment more than they cost to send.
+/// Shards are not: they are weights, which other workers want too.
+bool are_small_slices(const std::vector<Plan>& plans) {
+  constexpr std::uint64_t kMostBytes = 256 << 10;
+  std::uint64_t bytes = 0;
+  return !plans.empty() && std::ranges::all_of(plans, [&](const Plan& plan) {
+    return plan.cut && !plan.cut->shard && !plan.derivation &&
+           (bytes += plan.bytes()) <= kMostBytes;
   });
 }
 
@@ -88,7 +102,7 @@ std::vector<Part> parts_to_send(std::vector<Plan>& plans, const v1::FetchRequest
 }
 
 void fetch_bytes(Call& call, const Opened& opened, const std::vector<Plan>& plans,
-                 const v1::FetchRequest& request, Headers& headers) {
+                 const v1::FetchRequest& request, Use use, Headers& headers) {
   std::vector<Plan> sent = plans;
   std::vector<Part> parts = parts_to_send(sent, request);
   for (std::size_t i = 0; i < plans.size(); ++i) {
@@ -97,7 +111,7 @@ void fetch_bytes(Call& call, const Opened& opened, const std::vector<Plan>& plan
       header.mutable_sent_dtype()->assign(to_string(sent[i].dtype));
     }
   }
-  send_parts(call, opened, std::move(parts), use_of(request.use(), plans),
+  send_parts(call, opened, std::move(parts), use,
              [&](OwnedBytes buffer, bool is_last) { headers.send(std::move(buffer), is_last); });
 }
 
@@ -106,7 +120,7 @@ void fetch_bytes(Call& call, const Opened& opened, const std::vector<Plan>& plan
 void get(Call& call, const v1::GetRequest& request) {
   const Opened opened = call.open(request);
   const std::vector plans{
-      planned(opened, [&](const Index& index) { return make_plan(index, read(request)); })};
+      planned(call, opened, [&](const Index& index) { return make_plan(index, read(request)); })};
   v1::GetReply reply;
   reply.set_version(opened.snapshot->version());
   reply.mutable_dtype()->assign(to_string(plans[0].dtype));
@@ -122,14 +136,18 @@ void get(Call& call, const v1::GetRequest& request) {
 
 void fetch(Call& call, const v1::FetchRequest& request) {
   const Opened opened = call.open(request);
-  std::vector<Plan> plans = plans_of(opened, request);
+  std::vector<Plan> plans = plans_of(call, opened, request);
   Headers headers(call, opened.snapshot->version());
   if (request.has_filter()) headers.add_skipped(opened.snapshot->index(), read(request.filter()));
+  const Use use = use_of(request.use(), plans);
   if (request.stream() || !call.caller.shares_memory) {
-    return fetch_bytes(call, opened, plans, request, headers);
+    return fetch_bytes(call, opened, plans, request, use, headers);
   }
-  std::vector<Place> places =
-      share(opened.snapshot, call.cache(), plans, use_of(request.use(), plans), {call.poll});
+  if (request.takes_bytes() && are_small_slices(plans)) {
+    headers.mark_as_bytes();
+    return fetch_bytes(call, opened, plans, request, Use::lookup, headers);
+  }
+  std::vector<Place> places = share(opened.snapshot, call.cache(), plans, use, call.monitor());
   for (std::size_t i = 0; i < plans.size(); ++i) {
     headers.add(plans[i].name(), plans[i].dtype, plans[i].shape(), places[i]);
     call.served += plans[i].bytes();
@@ -139,7 +157,7 @@ void fetch(Call& call, const v1::FetchRequest& request) {
 
 void digest(Call& call, const v1::DigestRequest& request) {
   const Opened opened = call.open(request.fetch());
-  std::vector<Plan> plans = plans_of(opened, request.fetch());
+  std::vector<Plan> plans = plans_of(call, opened, request.fetch());
   std::uint64_t left = request.bytes() == 0 ? UINT64_MAX : request.bytes();
   Digest sum;
   stream(*opened.snapshot, call.cache(), parts_to_send(plans, request.fetch()), Use::batch,
@@ -154,21 +172,37 @@ void digest(Call& call, const v1::DigestRequest& request) {
   call.finish(reply);
 }
 
+// Other workers may be waiting for this build. So it has a thread of its own, and goes on when the
+// caller does not read its progress.
 void warm(Call& call, const v1::FetchRequest& request) {
   using namespace std::chrono_literals;
   const Opened opened = call.open(request);
+  const std::vector<Plan> plans = plans_of(call, opened, request);
+  std::atomic<std::uint64_t> done = 0;
+  std::atomic<std::uint64_t> total = 0;
+  std::atomic<bool> has_left = false;
+  const Monitor monitor{[&] {
+                          if (has_left) fail(ErrorCode::cancelled, "the caller has gone");
+                        },
+                        [&](std::uint64_t now_done, std::uint64_t now_total) {
+                          done = now_done;
+                          total = now_total;
+                        },
+                        [&] { return has_left.load(); }};
+  auto built = std::async(std::launch::async,
+                          [&] { return warm(opened.snapshot, call.cache(), plans, monitor); });
+  const AtExit leave([&] { has_left = true; });
+
   v1::Progress progress;
   progress.set_version(opened.snapshot->version());
-  auto reported = std::chrono::steady_clock::now();
-  const auto report = [&](std::uint64_t done, std::uint64_t total) {
-    if (std::chrono::steady_clock::now() - reported < 100ms) return;
-    reported = std::chrono::steady_clock::now();
-    progress.set_done(done);
+  for (auto waited = 0ms; built.wait_for(kPollInterval) == std::future_status::timeout;) {
+    call.poll();
+    if ((waited += kPollInterval) % 100ms != 0ms || total == 0) continue;
     progress.set_total(total);
+    progress.set_done(std::min<std::uint64_t>(done, progress.total()));
     call.exchange.send({progress.SerializeAsString()});
-  };
-  progress.set_total(
-      warm(opened.snapshot, call.cache(), plans_of(opened, request), {call.poll, report}));
+  }
+  progress.set_total(built.get());
   progress.set_done(progress.total());
   call.finish(progress);
 }

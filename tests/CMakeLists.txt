@@ -19,12 +19,19 @@ function(tensord_test name)
 endfunction()
 
 # Real daemons, child processes and sample checkpoints, for tests and benchmarks alike.
-add_library(harness STATIC support/daemon.cc support/naive.cc support/process.cc support/sample.cc)
+add_library(harness STATIC support/daemon.cc support/memory_group.cc support/naive.cc
+  support/process.cc support/sample.cc)
 target_link_libraries(harness PUBLIC tensord_client)
 set_source_files_properties(support/daemon.cc PROPERTIES
   COMPILE_DEFINITIONS TENSORD_BIN="${PROJECT_BINARY_DIR}/bin")
 set_source_files_properties(support/sample.cc PROPERTIES COMPILE_OPTIONS -O2)
 add_dependencies(harness tensord tensorctl tensord-hdf5)
+
+find_package(HDF5 REQUIRED COMPONENTS C)
+pkg_check_modules(zip REQUIRED IMPORTED_TARGET libzip)
+add_library(grid STATIC support/grid.cc)
+target_compile_options(grid PRIVATE -O2)
+target_link_libraries(grid PUBLIC harness PRIVATE HDF5::HDF5 PkgConfig::zip)
 
 add_subdirectory(bench)
 add_subdirectory(daemon)

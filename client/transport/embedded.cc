@@ -48,7 +48,7 @@ class EmbeddedExchange final : public Exchange {
 };
 
 StoreOptions store_options() {
-  StoreOptions options{{}, std::nullopt, /*max_idle_files=*/16};
+  StoreOptions options{{}, /*max_idle_files=*/16};
   options.sources.push_back(std::make_unique<FileSource>(Roots::everything()));
   return options;
 }
@@ -61,6 +61,7 @@ class EmbeddedTransport final : public Transport {
     if (method == Method::open) {
       service_->store().catalog.sweep();
       service_->store().cache.trim(kUnusedBytes);
+      ledger().relieve();
     }
     EmbeddedExchange exchange(file, poll, on_reply);
     try {

@@ -1,10 +1,12 @@
 // The transport of "unix:": frames over the daemon's socket, which can carry the descriptors of
 // segments.
+#include <pthread.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <mutex>
+#include <set>
 #include <system_error>
 
 #include "client/transport/transport.h"
@@ -20,9 +22,48 @@ namespace fs = std::filesystem;
 
 constexpr std::size_t kMaxIdleConnections = 8;
 
-struct Connection {
+/// The daemon ends a call when its connection closes. A forked child that had a copy of the socket
+/// would keep it open, and with it the call and all that was sent. So a child closes every one.
+class Connection {
+ public:
+  Connection() : channel(open_socket()) {}
+  Connection(const Connection&) = delete;
+  Connection& operator=(const Connection&) = delete;
+
+  ~Connection() {
+    const std::lock_guard lock(all().mutex);
+    all().sockets.erase(&socket);
+    socket = {};
+  }
+
   Fd socket;
-  FrameChannel channel{socket.get()};
+  FrameChannel channel;
+
+ private:
+  struct All {
+    std::mutex mutex;
+    std::set<Fd*> sockets;
+  };
+
+  /// Never destroyed, because a client may outlive main().
+  static All& all() {
+    static All* const instance = [] {
+      pthread_atfork([] { all().mutex.lock(); }, [] { all().mutex.unlock(); },
+                     [] {
+                       for (Fd* each : all().sockets) *each = {};
+                       all().mutex.unlock();
+                     });
+      return new All;
+    }();
+    return *instance;
+  }
+
+  int open_socket() {
+    const std::lock_guard lock(all().mutex);
+    socket = Fd(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), "cannot create a socket");
+    all().sockets.insert(&socket);
+    return socket.get();
+  }
 };
 
 /// Returns errno, or 0.
@@ -107,11 +148,12 @@ class LocalTransport final : public Transport {
     std::string tried;
     bool is_denied = false;
     for (const fs::path& path : paths_) {
-      Fd socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), "cannot create a socket");
+      auto connection = std::make_unique<Connection>();
+      const Fd& socket = connection->socket;
       const int failure = connect_socket(socket, path, poll);
       // Anyone could have made a default folder under /tmp first.
       if (failure == 0 && (!is_default_ || path == kSystemSocket || is_own_user(socket))) {
-        return std::make_unique<Connection>(Connection{std::move(socket)});
+        return connection;
       }
       is_denied |= failure == EACCES;
       if (is_default_ && failure == ENOENT && path.filename() == kOnDemandSocket) continue;

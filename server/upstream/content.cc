@@ -8,6 +8,7 @@
 #include "store/base/fail.h"
 #include "store/base/text.h"
 #include "store/base/unique_id.h"
+#include "store/os/heap_meter.h"
 
 namespace tensord {
 namespace {
@@ -62,27 +63,15 @@ bool is_answer(const Error& error) {
          error.code() != ErrorCode::deadline_exceeded;
 }
 
-}  // namespace
-
-UpstreamContent::UpstreamContent(std::shared_ptr<Origin> origin, std::string name,
-                                 std::shared_ptr<Hold> hold, const Poll& poll)
-    : origin_(std::move(origin)),
-      name_(std::move(name)),
-      // Results can outlast this object in the cache. A later one has no receipts for them.
-      key_(fmt::format("upstream {:x}", unique_id())),
-      hold_(std::move(hold)),
-      index_(fetch_index(poll)) {
-  take_sample(poll);
-}
-
-Index UpstreamContent::fetch_index(const Poll& poll) const {
-  const v1::OpenReply& opened = hold_->opened();
+Index index_of(const std::string& format, const Listing& listing,
+               const std::map<std::string, std::string>& metadata) {
   const auto unit = std::make_shared<const Affine>();
   Contents contents;
   std::vector<std::uint32_t> originals;
   std::unordered_map<std::string_view, std::uint32_t> numbers;
-  const Listing listing = origin_->link().list_tensors(opened, {.on_wait = poll});
+  contents.entries.reserve(listing.tensors.size());
   for (const TensorInfo& tensor : listing.tensors) {
+    poll_sometimes();
     const std::uint32_t number = contents.entries.size();
     numbers.emplace(tensor.name, number);
     originals.push_back(tensor.alias_of.empty() ? number : numbers.at(tensor.alias_of));
@@ -96,8 +85,36 @@ Index UpstreamContent::fetch_index(const Poll& poll) const {
                                 .affine = has_scales ? unit : nullptr});
   }
   for (const auto& [name, reason] : listing.skipped) contents.skipped.push_back({name, reason});
-  contents.metadata = origin_->link().metadata(opened, {.on_wait = poll});
-  return {opened.format(), std::move(contents), std::move(originals)};
+  contents.metadata = metadata;
+  return {format, std::move(contents), std::move(originals)};
+}
+
+}  // namespace
+
+UpstreamContent::UpstreamContent(std::shared_ptr<Origin> origin, std::string name,
+                                 std::shared_ptr<Hold> hold, const Poll& poll)
+    : origin_(std::move(origin)),
+      name_(std::move(name)),
+      // Results can outlast this object in the cache. A later one has no receipts for them.
+      key_(fmt::format("upstream {:x}", unique_id())),
+      hold_(std::move(hold)),
+      index_(fetch_index(poll)) {
+  take_sample(poll);
+}
+
+Index UpstreamContent::fetch_index(const Poll& poll) {
+  // What gRPC allocates cannot be metered, so the listing is estimated.
+  constexpr std::uint64_t kBytesPerTensor = 320;
+  const v1::OpenReply& opened = hold_->opened();
+  const Reservation for_listing(
+      Expense::requests,
+      bytes_amount(std::min<std::uint64_t>(opened.tensors(), kMaxTensors) * kBytesPerTensor));
+  const Listing listing = origin_->link().list_tensors(opened, {.on_wait = poll});
+  const auto metadata = origin_->link().metadata(opened, {.on_wait = poll});
+  HeapMeter meter;
+  Index index = meter.run([&] { return index_of(opened.format(), listing, metadata); });
+  index_memory_ = meter.keep();
+  return index;
 }
 
 // Without a sample, a node that has fetched little would take any model of the same shapes for its

@@ -34,6 +34,7 @@ class UpstreamContent {
   /// Brings is_outdated up to date, at most once in each of the origin's timeouts.
   void refresh();
 
+  std::uint64_t index_bytes() const { return index_memory_.amount().bytes; }
   const Index& index() const { return index_; }
   const std::string& key() const { return key_; }
   void read(Parts parts, std::byte* out, const Poll& poll);
@@ -41,7 +42,7 @@ class UpstreamContent {
 
  private:
   std::shared_ptr<Hold> current() const;
-  Index fetch_index(const Poll& poll) const;
+  Index fetch_index(const Poll& poll);
   void take_sample(const Poll& poll);
   bool matches(const Receipt& receipt, const Hold& hold, const Poll& poll) const;
   void fetch(std::vector<Part>& parts, std::byte* base, const Origin::Turn& turn);
@@ -60,6 +61,7 @@ class UpstreamContent {
   std::string refused_;
   std::atomic<bool> is_outdated_ = false;
   std::atomic<Origin::Clock::time_point> asked_ = Origin::Clock::now();
+  Reservation index_memory_{Expense::indexes};
   const Index index_;
 };
 

@@ -15,6 +15,7 @@ class UpstreamSnapshot final : public Snapshot {
   const std::shared_ptr<UpstreamContent>& content() const { return content_; }
 
   const Index& index() const override { return content_->index(); }
+  std::uint64_t index_bytes() const override { return content_->index_bytes(); }
   const std::string& version() const override { return version_; }
   const std::string& content_key() const override { return content_->key(); }
   void keep_to_version() const override { content_->keep_to(copy_); }

@@ -24,6 +24,12 @@ Error current_error();
 /// The inverse of to_string. A word that it does not know is `internal`.
 ErrorCode parse_error_code(std::string_view name);
 
+/// Whether an error comes of the moment, such as a lack of memory, and says nothing of the input.
+inline bool is_circumstance(const Error& error) {
+  return error.code() == ErrorCode::out_of_memory || error.code() == ErrorCode::limit ||
+         error.code() == ErrorCode::cancelled || error.code() == ErrorCode::deadline_exceeded;
+}
+
 /// Whether a daemon has answered that it has no checkpoint of that name, so that another name or
 /// another source is worth a try.
 inline bool is_absent(const Error& error) {

@@ -32,6 +32,7 @@ void in_parallel(std::size_t threads, const Poll& poll,
   try {
     while (others.size() + 1 < threads && !has_run_out) {
       others.push_back(std::async(std::launch::async, keeping_failure, [&] {
+        const PollScope scope(stop_on_failure);
         work(stop_on_failure);
         has_run_out = true;
       }));
@@ -39,7 +40,10 @@ void in_parallel(std::size_t threads, const Poll& poll,
   } catch (const std::system_error&) {
     // At the limit on threads, those that have started do the work.
   }
-  keeping_failure([&] { work(callers_poll); });
+  keeping_failure([&] {
+    const PollScope scope(callers_poll);
+    work(callers_poll);
+  });
   for (const std::future<void>& other : others) {
     while (other.wait_for(kPollInterval) == std::future_status::timeout) {
       keeping_failure(callers_poll);

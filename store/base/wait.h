@@ -16,6 +16,28 @@ using Poll = std::function<void()>;
 /// How soon anything that waits notices a deadline, a cancellation or a caller that has gone.
 inline constexpr std::chrono::milliseconds kPollInterval{20};
 
+/// Makes `poll` the calling thread's own while it exists. Parsers, decoders and the ledger lie too
+/// deep to be handed one, and call the functions below.
+class PollScope {
+ public:
+  explicit PollScope(const Poll& poll);
+  explicit PollScope(Poll&&) = delete;
+  PollScope(const PollScope&) = delete;
+  PollScope& operator=(const PollScope&) = delete;
+  ~PollScope();
+
+ private:
+  const Poll* const outer_;
+};
+
+/// The calling thread's poll, or one that does nothing.
+const Poll& thread_poll();
+
+inline void poll_thread() { thread_poll()(); }
+
+/// Does so now and then, which is cheap enough for each turn of any loop.
+void poll_sometimes();
+
 /// Waits until done(). Calls `poll`, which may throw, now and then, with the lock released.
 template <typename Done>
 void wait_polling(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,

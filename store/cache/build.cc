@@ -10,37 +10,53 @@ namespace {
 
 class SegmentTarget final : public Target {
  public:
-  SegmentTarget(Segment& segment, std::shared_ptr<const Manifest> manifest,
+  SegmentTarget(std::weak_ptr<Segment> segment, std::shared_ptr<const Manifest> manifest,
                 std::atomic<std::uint64_t>& done_bytes)
-      : segment_(segment), manifest_(std::move(manifest)), done_bytes_(done_bytes) {
+      : segment_(std::move(segment)), manifest_(std::move(manifest)), done_bytes_(done_bytes) {
     parts_ = whole_parts(manifest_->plans);
     for (std::size_t i = 0; i < parts_.size(); ++i) parts_[i].offset = manifest_->offsets[i];
   }
 
   // Others wait for the segment, so it must be settled whatever happens.
   ~SegmentTarget() override {
-    if ((is_ours_ || segment_.claim()) && segment_.state() == Segment::State::pending) {
-      segment_.abandon();
+    if (const auto segment = pending(); segment && (is_ours_ || segment->claim())) {
+      segment->abandon();
     }
   }
 
   Parts parts() const override { return parts_; }
 
   bool claim() override {
-    is_ours_ = segment_.claim();
-    if (is_ours_) writer_.emplace(segment_.size());
+    const auto segment = pending();
+    is_ours_ = segment && segment->claim();
+    if (is_ours_) writer_.emplace(segment->size());
     return is_ours_;
   }
 
   void write(Parts piece, const Fill& fill) override {
+    if (!pending()) return;
+    const std::uint64_t bytes = end_offset(piece) - piece[0].offset;
+    const Reservation for_piece(
+        Expense::buffers,
+        bytes_amount(scratch_bytes(piece) + (writer_->writes_in_place() ? 0 : bytes)));
     writer_->write(piece, fill);
-    done_bytes_ += end_offset(piece) - piece[0].offset;
+    done_bytes_ += bytes;
+    if (const auto segment = pending()) segment->reservation().note_written(bytes);
   }
 
-  void complete() override { segment_.publish(writer_->finish(), writer_->huge_bytes()); }
+  void complete() override {
+    if (const auto segment = pending()) segment->publish(writer_->finish(), writer_->huge_bytes());
+    writer_.reset();
+  }
 
  private:
-  Segment& segment_;
+  /// Null once the segment has been given up for a caller that has gone.
+  std::shared_ptr<Segment> pending() const {
+    auto segment = segment_.lock();
+    return segment && segment->state() == Segment::State::pending ? segment : nullptr;
+  }
+
+  const std::weak_ptr<Segment> segment_;
   const std::shared_ptr<const Manifest> manifest_;
   std::atomic<std::uint64_t>& done_bytes_;
   std::vector<Part> parts_;
@@ -50,17 +66,18 @@ class SegmentTarget final : public Target {
 
 }  // namespace
 
-void build(const Snapshot& snapshot, std::span<const std::shared_ptr<Segment>> segments,
+void build(const Snapshot& snapshot, std::span<const std::weak_ptr<Segment>> segments,
            std::optional<std::uint32_t> run_at, const Monitor& monitor) {
   std::uint64_t total = 0;
   std::atomic<std::uint64_t> done = 0;
   std::deque<SegmentTarget> unbuilt;
   std::vector<Target*> targets;
-  for (const auto& segment : segments) {
-    auto manifest = segment->manifest();
+  for (const auto& weak : segments) {
+    const auto segment = weak.lock();
+    auto manifest = segment ? segment->manifest() : nullptr;
     if (!manifest) continue;
     total += manifest->end;
-    targets.push_back(&unbuilt.emplace_back(*segment, std::move(manifest), done));
+    targets.push_back(&unbuilt.emplace_back(weak, std::move(manifest), done));
   }
   const Poll poll = [&] {
     monitor.poll();

@@ -11,19 +11,26 @@ Packing pack(const std::shared_ptr<const Snapshot>& snapshot, std::vector<Plan> 
   if (!std::ranges::is_sorted(plans, {}, place)) std::ranges::stable_sort(plans, {}, place);
   Packing packing;
   auto& manifests = packing.manifests;
+  std::unique_ptr<Manifest> large;
+  std::unique_ptr<Manifest> small;
+  const auto close_both = [&] {
+    if (large) manifests.push_back(std::move(large));
+    if (small) manifests.push_back(std::move(small));
+  };
   boost::unordered_flat_set<ResultKey> seen(plans.size());
   for (Plan& plan : plans) {
+    poll_sometimes();
     if (!seen.insert(ResultKey::of(plan)).second) continue;
-    if (manifests.empty() || manifests.back()->end + plan.bytes() > segment_bytes) {
-      manifests.push_back(std::make_unique<Manifest>(Manifest{snapshot}));
-    }
-    Manifest& manifest = *manifests.back();
-    manifest.offsets.push_back(round_up(manifest.end, kTensorAlignment));
-    manifest.end = manifest.offsets.back() + plan.bytes();
-    manifest.plans.push_back(std::move(plan));
+    std::unique_ptr<Manifest>& open = plan.bytes() <= kSmallResultBytes ? small : large;
+    if (open && open->end + plan.bytes() > segment_bytes) close_both();
+    if (!open) open = std::make_unique<Manifest>(Manifest{snapshot});
+    open->offsets.push_back(round_up(open->end, kTensorAlignment));
+    open->end = open->offsets.back() + plan.bytes();
+    open->plans.push_back(std::move(plan));
   }
+  close_both();
   for (const auto& manifest : manifests) {
-    packing.bytes = std::min<std::uint64_t>(packing.bytes + manifest->segment_size(), INT64_MAX);
+    packing.bytes = std::min<std::uint64_t>(packing.bytes + manifest->segment_size(), kBoundless);
   }
   return packing;
 }

@@ -37,8 +37,14 @@ struct Packing {
   std::uint64_t bytes = 0;
 };
 
+/// Enough for the norms and biases of any model.
+inline constexpr std::uint64_t kSmallResultBytes = 64 << 10;
+
 /// Lays results out once each, in the order of their sources, in segments of at most
 /// `segment_bytes` or of one result.
+///
+/// A worker may keep the small results and drop the rest. So those that lie among one segment's
+/// large results get a segment of their own, which follows it and is read from the same pages.
 Packing pack(const std::shared_ptr<const Snapshot>& snapshot, std::vector<Plan> plans,
              std::uint64_t segment_bytes);
 

@@ -18,11 +18,12 @@ std::vector<Extent> Manifest::extents() const {
   return all;
 }
 
-Segment::Segment(std::shared_ptr<const Manifest> manifest)
+Segment::Segment(std::shared_ptr<const Manifest> manifest, Reservation reservation)
     : id_(unique_id()),
       size_(manifest->segment_size()),
       extents_(manifest->extents()),
       owner_(manifest->snapshot->owner()),
+      reservation_(std::move(reservation)),
       manifest_(std::move(manifest)) {}
 
 std::shared_ptr<const Manifest> Segment::manifest() {
@@ -36,16 +37,19 @@ bool Segment::claim() {
 }
 
 void Segment::publish(Fd sealed, std::uint64_t huge_bytes) {
+  reservation_.note_written(size_);
+  const std::lock_guard lock(mutex_);
+  if (state_ != State::pending) return;
   file_ = std::move(sealed);
   huge_bytes_ = huge_bytes;
-  settle(State::ready);
+  state_ = State::ready;
+  settled_.notify_all();
 }
 
-void Segment::abandon() { settle(State::abandoned); }
-
-void Segment::settle(State state) {
+void Segment::abandon() {
   const std::lock_guard lock(mutex_);
-  state_ = state;
+  if (state_ != State::pending) return;
+  state_ = State::abandoned;
   settled_.notify_all();
 }
 

@@ -32,7 +32,8 @@ class Segment {
  public:
   enum class State { pending, ready, abandoned };
 
-  explicit Segment(std::shared_ptr<const Manifest> manifest);
+  /// `reservation` is for its size and its descriptor.
+  Segment(std::shared_ptr<const Manifest> manifest, Reservation reservation);
 
   std::uint64_t id() const { return id_; }
   std::uint64_t size() const { return size_; }
@@ -47,8 +48,11 @@ class Segment {
 
   /// True for the first caller alone, who must then publish or abandon the segment.
   bool claim();
+  /// The first of these two counts. Anyone may abandon a segment whose builder is stuck.
   void publish(Fd sealed, std::uint64_t huge_bytes);
   void abandon();
+
+  Reservation& reservation() { return reservation_; }
 
   /// Waits while the segment is pending, and returns whether it is ready.
   bool wait(const Poll& poll);
@@ -58,12 +62,11 @@ class Segment {
   std::uint64_t huge_bytes() const { return huge_bytes_; }
 
  private:
-  void settle(State state);
-
   const std::uint64_t id_;
   const std::uint64_t size_;
   const std::vector<Extent> extents_;
   const std::optional<uid_t> owner_;
+  Reservation reservation_;
   Fd file_;
   std::uint64_t huge_bytes_ = 0;
 

@@ -18,6 +18,9 @@ class SegmentWriter {
   /// Seals the memory, and gives it up.
   Fd finish();
 
+  /// Whether pieces are likely to be written in place, and not through a buffer.
+  bool writes_in_place() const { return !mapping_.bytes().empty() && !refused_; }
+
   std::uint64_t huge_bytes() const { return huge_bytes_; }
 
  private:

@@ -1,9 +1,31 @@
 #include "store/cache/share.h"
 
 namespace tensord {
+namespace {
+
+/// Where a worker finds the result in its file, if it may and can map it there.
+std::optional<std::uint64_t> direct_offset(const Snapshot& snapshot, const Plan& plan) {
+  if (!snapshot.is_direct(plan.entry->file)) return std::nullopt;
+  const auto offset = plan.verbatim_offset();
+  const DTypeInfo& type = info(plan.dtype);
+  return offset && (type.block_length > 1 || *offset % type.block_bytes == 0) ? offset
+                                                                              : std::nullopt;
+}
+
+}  // namespace
+
+std::uint64_t cached_size(const Snapshot& snapshot, const std::vector<Plan>& plans) {
+  std::uint64_t bytes = 0;
+  for (const Plan& plan : plans) {
+    const bool is_alias = plan.entry != &snapshot.index()[plan.number];
+    if (!is_alias && !direct_offset(snapshot, plan)) bytes += plan.bytes();
+  }
+  return bytes;
+}
 
 std::vector<Place> share(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache,
                          const std::vector<Plan>& plans, Use use, const Monitor& monitor) {
+  const PollScope scope(monitor.poll);
   const std::vector<Part> parts = whole_parts(plans);
   snapshot->check_unchanged(parts);
   std::vector<Place> places(plans.size());
@@ -13,10 +35,7 @@ std::vector<Place> share(const std::shared_ptr<const Snapshot>& snapshot, Cache&
   for (std::size_t i = 0; i < plans.size(); ++i) {
     const Plan& plan = plans[i];
     if (plan.elements == 0) continue;
-    const auto offset = plan.verbatim_offset();
-    const DTypeInfo& type = info(plan.dtype);
-    if (offset && snapshot->is_direct(plan.entry->file) &&
-        (type.block_length > 1 || *offset % type.block_bytes == 0)) {
+    if (const auto offset = direct_offset(*snapshot, plan)) {
       places[i].file = snapshot->files()[plan.entry->file].get();
       places[i].placement.offset = *offset;
       direct.push_back(parts[i]);

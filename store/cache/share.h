@@ -17,6 +17,9 @@ struct Place {
 std::vector<Place> share(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache,
                          const std::vector<Plan>& plans, Use use, const Monitor& monitor);
 
+/// What the results take in the cache, where aliases and direct ones take nothing.
+std::uint64_t cached_size(const Snapshot& snapshot, const std::vector<Plan>& plans);
+
 /// Does what share does, for workers that come later. Returns the size of the results.
 std::uint64_t warm(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache,
                    const std::vector<Plan>& plans, const Monitor& monitor);

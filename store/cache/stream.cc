@@ -5,6 +5,14 @@
 namespace tensord {
 namespace {
 
+struct Buffer {
+  Buffer(std::uint64_t size, std::uint64_t scratch)
+      : reservation(Expense::buffers, bytes_amount(size + scratch)), data(allocate_private(size)) {}
+
+  Reservation reservation;
+  std::shared_ptr<std::byte> data;
+};
+
 /// Sends each piece as it is written, but for the last. That one tells the caller that all were
 /// right, so it waits until they are known to be.
 class StreamTarget final : public Target {
@@ -16,9 +24,11 @@ class StreamTarget final : public Target {
 
   void write(Parts piece, const Fill& fill) override {
     const std::uint64_t size = end_offset(piece) - piece[0].offset;
-    const std::shared_ptr<std::byte> buffer = allocate_private(size);
-    fill(buffer.get());
-    last_ = {{buffer.get(), size}, buffer};
+    const std::uint64_t scratch = scratch_bytes(piece);
+    const auto buffer = std::make_shared<Buffer>(size, scratch);
+    fill(buffer->data.get());
+    if (scratch > 0) buffer->reservation.shrink(bytes_amount(scratch));
+    last_ = {{buffer->data.get(), size}, buffer};
     if (end_offset(piece) < end_offset(parts_)) emit_(std::move(last_));
   }
 
@@ -32,6 +42,13 @@ class StreamTarget final : public Target {
 
 void stream_cached(const Part& part, Placement placement, const Poll& poll, const Emit& emit) {
   const Plan& plan = *part.plan;
+  if (plan.bytes() < kMessageBytes) {
+    const std::uint64_t size = byte_size(plan.dtype, part.count);
+    const auto buffer = std::make_shared<Buffer>(size, 0);
+    read_all(placement.segment->file().get(), {buffer->data.get(), size}, "cannot read the cache",
+             placement.offset + byte_size(plan.dtype, part.first));
+    return emit({{buffer->data.get(), size}, buffer});
+  }
   Mapping mapping(placement.segment->file().get(), placement.offset, plan.bytes(),
                   Mapping::Access::read);
   const Bytes whole = mapping.bytes();
@@ -63,8 +80,8 @@ void stream(const Snapshot& snapshot, Cache& cache, std::vector<Part> parts, Use
     snapshot.read({targets, poll, run_position(use, *unsent->plan), kMessageBytes});
   };
   for (auto part = parts.begin(); part != parts.end(); ++part) {
-    // A small result is quicker to decode again than to map.
-    if (part->plan->bytes() < kMessageBytes) continue;
+    // Among many, a small result is quicker to decode again than to map.
+    if (part->plan->bytes() < kMessageBytes && use != Use::lookup) continue;
     std::optional<Placement> placement = cache.peek(snapshot, *part->plan);
     if (!placement) continue;
     read_until(part);

@@ -4,6 +4,7 @@
 #include "store/format/byte_stream.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 #include <optional>
 
@@ -16,7 +17,14 @@ namespace tensord {
 namespace {
 
 constexpr std::uint64_t kWindowBytes = 1 << 20;
-constexpr std::int64_t kSlabBytes = 128 << 20;
+constexpr std::int64_t kLeastSlabBytes = 4 << 20;
+constexpr std::int64_t kMostSlabBytes = 128 << 20;
+
+/// A larger slab only saves time, so it takes no more than half of the memory that is free.
+std::int64_t affordable_slab_bytes() {
+  return std::clamp<std::int64_t>(std::bit_floor(ledger().room(Expense::read_ahead) / 2),
+                                  kLeastSlabBytes, kMostSlabBytes);
+}
 
 std::int64_t width_of(const Entry& entry) { return info(entry.dtype).block_bytes; }
 
@@ -65,8 +73,8 @@ class Slab {
   Slab(const ByteStream& stream, const Entry& entry, const Box& box)
       : box_(box),
         unread_(element_count(box)),
-        bytes_(unread_ * width_of(entry)),
-        data_(std::make_unique_for_overwrite<std::byte[]>(bytes_)),
+        reservation_(Expense::decoders, {unread_ * width_of(entry)}),
+        data_(std::make_unique_for_overwrite<std::byte[]>(unread_ * width_of(entry))),
         view_{.dtype = entry.dtype, .shape = Shape(box.size()), .strides = Shape(box.size())} {
     Entry permuted;
     Box permuted_box;
@@ -81,7 +89,7 @@ class Slab {
     collect(stream, entry, Layout(permuted, permuted_box), data_.get());
   }
 
-  std::uint64_t bytes() const { return bytes_; }
+  Amount size() const { return reservation_.amount(); }
   bool is_used_up() const { return unread_ <= 0; }
 
   /// `box` must lie within the slab's.
@@ -98,22 +106,22 @@ class Slab {
  private:
   Box box_;
   std::int64_t unread_;
-  std::uint64_t bytes_;
+  Reservation reservation_;
   std::unique_ptr<std::byte[]> data_;
   Entry view_;
 };
 
 /// A tensor is cut into slabs of `length` indices of `dim`, each with all of the later dimensions.
 struct Tiling {
-  explicit Tiling(const Entry& entry) : dim(entry.shape.size() - 1) {
-    length = kSlabBytes / width_of(entry);
+  Tiling(const Entry& entry, std::int64_t slab_bytes) : dim(entry.shape.size() - 1) {
+    length = slab_bytes / width_of(entry);
     for (; dim > 0 && entry.shape[dim] <= length; --dim) length /= entry.shape[dim];
   }
 
   /// How many boundaries between slabs the box crosses. A large number stands for "several".
   std::int64_t crossings(const Box& box) const {
     if (std::any_of(box.begin(), box.begin() + dim, [](Run run) { return run.count > 1; })) {
-      return kSlabBytes;
+      return kMostSlabBytes;
     }
     const Run run = box[dim];
     return (run.start + (run.count - 1) * run.step) / length - run.start / length;
@@ -141,7 +149,9 @@ void ByteStream::read(const Entry& entry, const Box& box, std::byte* out) const 
     collect(*this, entry, layout, out);
     return;
   }
-  const Tiling tiling(entry);
+  if (slab_bytes_ == 0) slab_bytes_ = affordable_slab_bytes();
+  const std::int64_t slab_bytes = slab_bytes_;
+  const Tiling tiling(entry, slab_bytes);
   const bool is_compact = layout.end() - layout.start <= 4 * element_count(box);
   if (is_compact || tiling.crossings(box) > 1) return Slab(*this, entry, box).read(box, out);
 
@@ -157,14 +167,22 @@ void ByteStream::read(const Entry& entry, const Box& box, std::byte* out) const 
     return read(entry, tail, out + element_count(head) * width_of(entry));
   }
 
-  std::string key = fmt::format("slab {} {} {} {} {}", serial_, entry.offset, width_of(entry),
-                                shape_text(entry.shape), shape_text(entry.strides));
+  std::string key =
+      fmt::format("slab {} {} {} {} {} {}", serial_, slab_bytes, entry.offset, width_of(entry),
+                  shape_text(entry.shape), shape_text(entry.strides));
   for (const Run& run : whole) key += fmt::format(" {}", run.start);
-  const std::lock_guard lock(slab_mutex_);
-  auto slab = shelf::take<Slab>(key);
-  if (!slab) slab = std::make_shared<Slab>(*this, entry, whole);
-  slab->read(box, out);
-  if (!slab->is_used_up()) shelf::put(key, slab, slab->bytes());
+  if (const auto turn = slab_turns_.take(0, poll_thread); slab_bytes_ == slab_bytes) {
+    auto slab = shelf::take<Slab>(key);
+    if (!slab && (slab_bytes_ = affordable_slab_bytes()) == slab_bytes) {
+      slab = std::make_shared<Slab>(*this, entry, whole);
+    }
+    if (slab) {
+      slab->read(box, out);
+      if (!slab->is_used_up()) shelf::put(key, slab, slab->size());
+      return;
+    }
+  }
+  read(entry, box, out);  // With slabs of the new size.
 }
 
 }  // namespace tensord

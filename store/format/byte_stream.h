@@ -1,7 +1,7 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
-#include <mutex>
 #include <span>
 
 #include "store/base/unique_id.h"
@@ -23,7 +23,9 @@ class ByteStream : public Unpacker {
   const std::uint64_t serial_ = unique_id();
 
  private:
-  mutable std::mutex slab_mutex_;
+  mutable Turns<int> slab_turns_;
+  /// The size that the last slab was given.
+  mutable std::atomic<std::int64_t> slab_bytes_ = 0;
 };
 
 }  // namespace tensord

@@ -15,6 +15,7 @@ std::string_view download_hint(bool is_short) {
 }
 
 void check_limit(std::uint64_t count, std::uint64_t limit, std::string_view what) {
+  poll_sometimes();
   if (count > limit) {
     fail(ErrorCode::limit, "it has more than {} {}, the limit", with_commas(limit), what);
   }

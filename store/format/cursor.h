@@ -1,5 +1,6 @@
 // Two guards against damaged files, which every binary parser uses: Cursor checks that reads stay
-// within the bytes, and Allowance limits how much work or memory a file can demand.
+// within the bytes, and Allowance limits how much work or memory a file can demand. A parser's
+// loops all check some limit, so that is where they poll too.
 #pragma once
 
 #include <algorithm>
@@ -70,7 +71,7 @@ class Allowance {
 
   void spend(std::uint64_t amount = 1) {
     spent_ += std::min(amount, limit_ + 1);
-    if (spent_ > limit_) check_limit(spent_, limit_, what_);
+    check_limit(spent_, limit_, what_);
   }
 
  private:

@@ -122,7 +122,10 @@ struct Index::Names {
 Index::Index(std::string format, Contents contents, std::span<const Bytes> files)
     : format_(std::move(format)), contents_(std::move(contents)) {
   check_limit(contents_.entries.size() + contents_.skipped.size(), kMaxTensors, "tensors");
+  // A reader may have made room for many more.
+  if (contents_.entries.capacity() > size() + size() / 16) contents_.entries.shrink_to_fit();
   for (Entry& entry : contents_.entries) {
+    poll_sometimes();
     try {
       validate(entry, files);
     } catch (const Error& error) {
@@ -163,6 +166,7 @@ void Index::name_entries() {
   std::vector<std::uint32_t> repeats;
   for (std::uint32_t number = 0; number < size(); ++number) {
     std::string& name = contents_.entries[number].name;
+    poll_sometimes();
     make_utf8(name);
     if (!numbers.emplace(name, number).second) repeats.push_back(number);
   }
@@ -228,7 +232,10 @@ std::uint32_t Index::number_of(std::string_view name) const {
   }
   if (size() == 0) fail(ErrorCode::tensor_not_found, "no tensor {}: it has none", quote(name));
   Suggestions nearest(name);
-  for (const Entry& entry : contents_.entries) nearest.consider(entry.name);
+  for (const Entry& entry : contents_.entries) {
+    poll_sometimes();
+    nearest.consider(entry.name);
+  }
   fail(ErrorCode::tensor_not_found, "no tensor {}. The nearest names: {}", quote(name),
        nearest.text());
 }

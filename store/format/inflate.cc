@@ -13,6 +13,7 @@
 #include "store/base/text.h"
 #include "store/format/byte_stream.h"
 #include "store/format/shelf.h"
+#include "store/os/heap_meter.h"
 
 namespace tensord {
 namespace {
@@ -66,6 +67,7 @@ class Inflater {
 };
 
 struct Bookmarks {
+  Reservation reservation{Expense::decoders};
   std::list<Inflater> milestones;
   std::list<Inflater> recent;
 
@@ -79,9 +81,13 @@ struct Bookmarks {
     return best != nullptr ? *best : Inflater();
   }
 
+  /// Whether one more can be kept. Without, reads are only slower.
+  bool make_room() { return reservation.try_grow(bytes_amount(kInflaterBytes)); }
+
   void add_recent(const Inflater& inflater) {
+    const bool is_full = recent.size() == kRecent || !make_room();
     recent.push_back(inflater);
-    if (recent.size() > kRecent) recent.pop_front();
+    if (is_full) recent.pop_front();
   }
 };
 
@@ -95,7 +101,8 @@ class Deflated : public ByteStream {
   void copy(std::uint64_t start, std::span<std::byte> out) const override {
     // Reads take turns, so that each can resume where the last one stopped rather than decode the
     // same bytes again.
-    const std::lock_guard lock(mutex_);
+    const auto turn = turns_.take(0, poll_thread);
+    const HeapMeter::Scope unmetered(nullptr);  // Bookmarks have a reservation of their own.
     const std::string key = fmt::format("bookmarks {}", serial_);
     auto marks = shelf::take<Bookmarks>(key);
     if (!marks) marks = std::make_shared<Bookmarks>();
@@ -112,16 +119,17 @@ class Deflated : public ByteStream {
     advance(inflater, out, *marks);
     if (size_ < kInflaterBytes) return;
     marks->add_recent(inflater);
-    shelf::put(key, marks, (marks->milestones.size() + marks->recent.size()) * kInflaterBytes);
+    shelf::put(key, marks, marks->reservation.amount());
   }
 
  private:
   void advance(Inflater& inflater, std::span<std::byte> out, Bookmarks& marks) const {
     while (!out.empty()) {
       const std::size_t step = std::min<std::uint64_t>(out.size(), kLeastSpacing);
+      poll_thread();
       inflater.read(compressed_, out.first(step));
       out = out.subspan(step);
-      if (inflater.position() / spacing_ > marks.milestones.size()) {
+      if (inflater.position() / spacing_ > marks.milestones.size() && marks.make_room()) {
         marks.milestones.push_back(inflater);
       }
     }
@@ -130,7 +138,7 @@ class Deflated : public ByteStream {
   Region compressed_;
   std::uint64_t size_;
   std::uint64_t spacing_;
-  mutable std::mutex mutex_;
+  mutable Turns<int> turns_;
 };
 
 }  // namespace

@@ -27,7 +27,7 @@ void refuse_crowded_json(std::string_view text, std::initializer_list<JsonWidth>
       case '[':
         values.spend();
         check_limit(++depth, kMaxDepth, "levels of nested JSON");
-        items[depth] = 1;
+        items[depth] = 0;  // One may be of another sort, as "__metadata__" is among the tensors.
         break;
       case '}':
       case ']': depth -= depth > 0; break;

@@ -22,8 +22,6 @@ namespace json = simdjson::ondemand;
 
 constexpr std::uint64_t kPrefixBytes = 8;
 constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
-/// No tensor's description is shorter: "":{"dtype":"U8","shape":[],"data_offsets":[0,1]}
-constexpr std::uint64_t kShortestEntry = 49;
 
 std::uint64_t header_length(Bytes bytes) {
   std::uint64_t length = 0;
@@ -78,7 +76,11 @@ class Header {
            "the safetensors header ends in {}, where only spaces may follow its JSON",
            quote(body.substr(body.size() - std::min<std::size_t>(body.size(), 8))));
     }
-    contents_.entries.reserve(std::min(kMaxTensors, text.size() / kShortestEntry));
+    // Each tensor is an object within the outer one.
+    const auto tensors = std::min<std::size_t>(kMaxTensors, std::ranges::count(header, '{'));
+    contents_.entries.reserve(tensors);
+    spans_.reserve(tensors);
+    places_.reserve(tensors);
     json::parser parser;  // Owns the names in spans_.
     std::string_view name;
     try {

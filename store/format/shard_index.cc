@@ -53,6 +53,7 @@ WeightMap parse(const Region& file) {
     json::object fields = weight_map.get_object();
     check_limit(fields.count_fields(), kMaxTensors, "tensors");
     for (json::field field : fields) {
+      poll_sometimes();
       const std::string name(field.unescaped_key().value());
       if (field.value().type() == json::json_type::array) {
         for (auto file : field.value().get_array())
@@ -103,7 +104,10 @@ Contents read_shard_index(const Input& input, Siblings& siblings) {
       // An index of HDF5 files names groups or a framework's variables, never the datasets.
       std::erase_if(map.tensors, [&](const auto& listed) { return listed.second == file; });
     } else {
-      for (const Entry& entry : shard.entries) holders[entry.name] = {entry.file, file};
+      for (const Entry& entry : shard.entries) {
+        poll_sometimes();
+        holders[entry.name] = {entry.file, file};
+      }
       for (const SkippedEntry& skipped : shard.skipped) holders[skipped.name] = {number, file};
     }
     all.append(std::move(shard));

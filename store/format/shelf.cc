@@ -19,7 +19,7 @@ constexpr std::size_t kMaxItems = 64;
 struct Item {
   std::string key;
   std::shared_ptr<void> thing;
-  std::uint64_t bytes;
+  Amount size;
   Clock::time_point expiry;
 };
 
@@ -34,7 +34,8 @@ struct Shelf {
     std::uint64_t bytes = 0;
     std::size_t count = 0;
     const auto first = std::ranges::find_if(items, [&](const Item& item) {
-      return item.expiry <= now || (bytes += item.bytes) > kCapacityBytes || ++count > kMaxItems;
+      return item.expiry <= now || (bytes += item.size.bytes) > kCapacityBytes ||
+             ++count > kMaxItems;
     });
     std::list<Item> excess;
     excess.splice(excess.end(), items, first, items.end());
@@ -45,6 +46,7 @@ struct Shelf {
 /// Never destroyed, because the sweeper may outlive main().
 Shelf& instance() {
   static Shelf* const shelf = [] {
+    ledger();  // Its handlers must come first, because the child's here ends reservations.
     pthread_atfork([] { instance().mutex.lock(); }, [] { instance().mutex.unlock(); },
                    [] {
                      instance().has_sweeper = false;
@@ -69,14 +71,25 @@ void sweep() {
 
 }  // namespace
 
-void put(std::string key, std::shared_ptr<void> thing, std::uint64_t bytes) {
+void put(std::string key, std::shared_ptr<void> thing, Amount size) {
   Shelf& shelf = instance();
   std::list<Item> evicted;
   const std::lock_guard lock(shelf.mutex);
   if (!shelf.has_sweeper) std::thread(sweep).detach();
   shelf.has_sweeper = true;
-  shelf.items.push_front({std::move(key), std::move(thing), bytes, Clock::now() + kLife});
+  shelf.items.push_front({std::move(key), std::move(thing), size, Clock::now() + kLife});
   evicted = shelf.remove_excess();
+}
+
+Amount reclaim(Amount wanted, bool is_trial) {
+  Shelf& shelf = instance();
+  std::list<Item> evicted;
+  const std::lock_guard lock(shelf.mutex);
+  Amount freed;
+  auto first = shelf.items.end();
+  while (first != shelf.items.begin() && (wanted - freed).has_any()) freed += (--first)->size;
+  if (!is_trial) evicted.splice(evicted.end(), shelf.items, first, shelf.items.end());
+  return freed;
 }
 
 std::shared_ptr<void> take_any(const std::string& key) {

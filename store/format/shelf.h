@@ -9,15 +9,20 @@
 #include <memory>
 #include <string>
 
+#include "store/os/ledger.h"
+
 namespace tensord::shelf {
 
 inline constexpr std::chrono::seconds kLife{3};
 inline constexpr std::uint64_t kCapacityBytes = 512 << 20;
 
-/// Keeps `thing`, which takes about `bytes` of memory, for kLife. The oldest things go sooner if
-/// the shelf passes its capacity. Several things may have one key. A forked child starts with an
-/// empty shelf.
-void put(std::string key, std::shared_ptr<void> thing, std::uint64_t bytes);
+/// Keeps `thing`, which has a reservation of `size`, for kLife. The oldest things go sooner if the
+/// shelf passes its capacity. Several things may have one key. A forked child starts with an empty
+/// shelf.
+void put(std::string key, std::shared_ptr<void> thing, Amount size);
+
+/// As in Reclaimer.
+Amount reclaim(Amount wanted, bool is_trial);
 
 /// As take, for a thing of any type.
 std::shared_ptr<void> take_any(const std::string& key);

@@ -12,6 +12,7 @@
 #include "store/base/text.h"
 #include "store/format/cursor.h"
 #include "store/format/inflate.h"
+#include "store/os/ledger.h"
 
 namespace tensord {
 namespace {
@@ -115,7 +116,9 @@ class Directory {
   Directory(const Region& archive, const EndRecord& last)
       : archive_(archive.part(0, archive.size())),
         directory_(unmarked_directory(archive, last)),
-        directory_start_(last.directory_start) {
+        directory_start_(last.directory_start),
+        // libzip takes this from malloc: up to 300 bytes for a record of 50.
+        reservation_(Expense::requests, bytes_amount(6 * directory_.size())) {
     zip_error_init(&error_);
     zip_source_t* source = zip_source_function_create(serve, this, &error_);
     if (source == nullptr) throw std::bad_alloc();
@@ -243,6 +246,7 @@ class Directory {
   /// Read in place of the archive's own bytes.
   std::string directory_;
   std::uint64_t directory_start_;
+  Reservation reservation_;
   Allowance directory_bytes_{kMaxZipDirectoryBytes, "bytes of zip directory"};
   std::uint64_t position_ = 0;
   std::uint64_t last_read_ = 0;
@@ -256,7 +260,9 @@ class Directory {
 
 void check_crc(const ZipMember& member, const Poll& poll) {
   const Region content = member.open();
-  std::vector<std::byte> buffer(std::min<std::uint64_t>(content.size(), 1 << 20));
+  const std::uint64_t step = std::min<std::uint64_t>(content.size(), 1 << 20);
+  const Reservation reservation(Expense::buffers, bytes_amount(step));
+  std::vector<std::byte> buffer(step);
   uLong crc = 0;
   for (std::uint64_t at = 0; at < content.size(); at += buffer.size()) {
     poll();
@@ -290,6 +296,7 @@ Zip::Zip(const Region& archive) : members_(std::make_shared<std::vector<ZipMembe
   members_->reserve(directory.size());
   std::uint64_t next_header = 0;
   for (std::uint64_t index = 0; index < directory.size(); ++index) {
+    poll_sometimes();
     constexpr std::uint64_t kHeadersAtOnce = 64;
     if (index % kHeadersAtOnce == 0) directory.expect_headers(index, kHeadersAtOnce, next_header);
     ZipMember member = directory.member(index);

@@ -36,6 +36,17 @@ void write_all(int descriptor, std::span<const std::byte> bytes, std::string_vie
   }
 }
 
+void read_all(int descriptor, std::span<std::byte> out, std::string_view what,
+              std::uint64_t offset) {
+  while (!out.empty()) {
+    const ssize_t got =
+        TEMP_FAILURE_RETRY(pread(descriptor, out.data(), out.size(), static_cast<off_t>(offset)));
+    if (got <= 0) fail_system(what, got < 0 ? errno : EIO);
+    out = out.subspan(got);
+    offset += got;
+  }
+}
+
 std::string read_file(const std::string& path) {
   constexpr std::size_t kMaxBytes = 16 << 20;
   const std::string what = "cannot read " + quote(path);

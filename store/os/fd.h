@@ -42,6 +42,10 @@ class Fd {
 void write_all(int descriptor, std::span<const std::byte> bytes, std::string_view what,
                std::optional<std::uint64_t> offset = std::nullopt);
 
+/// Fills `out` from `offset`. Throws "`what`: the cause".
+void read_all(int descriptor, std::span<std::byte> out, std::string_view what,
+              std::uint64_t offset);
+
 /// The whole of a small file.
 std::string read_file(const std::string& path);
 

@@ -166,11 +166,14 @@ void FrameChannel::fill(std::size_t bytes, const Poll& poll) {
   }
 }
 
+void FrameChannel::shrink() {
+  if (begin_ != end_ || buffer_.size() <= 4 * kFirstBufferBytes) return;
+  buffer_ = std::vector<char>();
+  begin_ = end_ = 0;
+}
+
 Frame FrameChannel::receive(const Poll& poll) {
-  if (begin_ == end_ && buffer_.size() > kKeptBufferBytes) {
-    buffer_ = std::vector<char>();
-    begin_ = end_ = 0;
-  }
+  if (buffer_.size() > kKeptBufferBytes) shrink();
   fill(sizeof(Header), poll);
   Header header{};
   std::memcpy(&header, &buffer_[begin_], sizeof(header));

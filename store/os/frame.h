@@ -60,6 +60,9 @@ class FrameChannel {
   /// The frame's message and data point into this object, and are valid until the next receive.
   Frame receive(const Poll& poll);
 
+  /// Gives up a buffer that a large frame has left, before the connection falls idle.
+  void shrink();
+
  private:
   void fill(std::size_t bytes, const Poll& poll);
   void limit_descriptors_in_flight(std::size_t more, const Poll& poll);

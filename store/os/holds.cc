@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <limits>
 #include <optional>
@@ -60,6 +61,20 @@ std::vector<HolderId> holders(const Fd& file) {
     }
   }
   return found;
+}
+
+std::string largest_holders(const std::map<HolderId, std::uint64_t>& shares,
+                            const DescribeHolder& describe, std::string (*show)(std::uint64_t)) {
+  constexpr std::size_t kNamed = 5;
+  std::vector<std::pair<HolderId, std::uint64_t>> largest(shares.begin(), shares.end());
+  std::ranges::stable_sort(largest, std::greater(), [](const auto& share) { return share.second; });
+  std::string text;
+  for (std::size_t i = 0; i < std::min(largest.size(), kNamed); ++i) {
+    text += fmt::format("{}{}: {}", i == 0 ? "" : ", ", describe(largest[i].first),
+                        show(largest[i].second));
+  }
+  if (largest.size() > kNamed) text += fmt::format(", and {} more", largest.size() - kNamed);
+  return text;
 }
 
 Fd make_memory_file(const char* name, std::uint64_t size) {

@@ -6,6 +6,9 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
 #include <vector>
 
 #include "store/os/fd.h"
@@ -19,6 +22,12 @@ Fd lend(const Fd& file, HolderId holder);
 
 bool is_held(const Fd& file);
 std::vector<HolderId> holders(const Fd& file);
+
+using DescribeHolder = std::function<std::string(HolderId)>;
+
+/// The few who hold the most, each with its share as `show` writes it, for a message.
+std::string largest_holders(const std::map<HolderId, std::uint64_t>& shares,
+                            const DescribeHolder& describe, std::string (*show)(std::uint64_t));
 
 /// An anonymous file of `size` zeros, which can be sealed. `name` shows in /proc/PID/maps.
 Fd make_memory_file(const char* name, std::uint64_t size);

@@ -30,20 +30,13 @@ std::uint64_t number(std::string_view text) {
 
 /// The number after `key` at the start of a line, or 0.
 std::uint64_t field(const std::string& table, const std::string& key) {
-  const std::size_t at = ('\n' + table).find('\n' + key + ' ');
+  const std::size_t at = ('\n' + table).find('\n' + key);
   return at == std::string::npos ? 0 : number(std::string_view(table).substr(at + key.size()));
 }
 
 std::uint64_t less(std::uint64_t a, std::uint64_t b) { return a - std::min(a, b); }
 
 }  // namespace
-
-std::uint64_t MemoryState::default_budget() const { return less(total / 5 * 4, shared); }
-
-std::int64_t MemoryState::spare() const {
-  const std::uint64_t margin = std::min<std::uint64_t>(total / 10, std::uint64_t{8} << 30);
-  return static_cast<std::int64_t>(available) - static_cast<std::int64_t>(margin);
-}
 
 Cgroups::Cgroups(const fs::path& root, const std::string& controller) {
   std::error_code ignored;
@@ -77,21 +70,22 @@ MemoryGauge::MemoryGauge(fs::path root) : root_(std::move(root)), groups_(root_,
 MemoryState MemoryGauge::read() const {
   const std::string machine = read_file(root_ / "proc/meminfo");
   const std::uint64_t ram = field(machine, "MemTotal:") << 10;
-  MemoryState state{ram, field(machine, "MemAvailable:") << 10, field(machine, "Shmem:") << 10};
+  const std::string process = read_file(root_ / "proc/self/status");
+  MemoryState state{ram, field(machine, "MemAvailable:") << 10,
+                    (field(process, "RssAnon:") + field(process, "VmPTE:")) << 10};
   for (const fs::path& group : groups_.folders) {
     const auto file = [&](const char* v2, const char* v1) { return groups_.read(group, v2, v1); };
-    const std::uint64_t limit = number(file("memory.max", "memory.limit_in_bytes"));
+    std::uint64_t limit = number(file("memory.max", "memory.limit_in_bytes"));
+    // Shared memory cannot be reclaimed without swap, so past this the group all but stops.
+    if (groups_.is_unified) limit = std::min(limit, number(file("memory.high", "")));
     if (limit >= ram) continue;
     const std::string stat = file("memory.stat", "memory.stat");
     const std::string prefix = groups_.is_unified ? "" : "total_";
     const std::uint64_t used =
         less(number(file("memory.current", "memory.usage_in_bytes")),
-             field(stat, prefix + "active_file") + field(stat, prefix + "inactive_file"));
+             field(stat, prefix + "active_file ") + field(stat, prefix + "inactive_file "));
     state.available = std::min(state.available, less(limit, used));
-    if (limit < state.total) {
-      state.total = limit;
-      state.shared = field(stat, prefix + "shmem");
-    }
+    state.total = std::min(state.total, limit);
   }
   return state;
 }
@@ -118,6 +112,10 @@ std::uint64_t descriptor_limit() {
   rlimit limit{};
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0) fail_system("cannot read the limit on descriptors");
   return limit.rlim_cur;
+}
+
+std::uint64_t open_descriptors() {
+  return std::distance(fs::directory_iterator("/proc/self/fd"), {}) - 1;  // Less the listing's own.
 }
 
 bool raise_descriptor_limit() {

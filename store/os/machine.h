@@ -9,18 +9,12 @@
 namespace tensord {
 
 struct MemoryState {
-  /// The lesser of RAM and the cgroup's limit.
+  /// The lesser of RAM and the cgroup's limit, or its threshold for throttling.
   std::uint64_t total = 0;
   /// What can be allocated within that, counting the page cache as free.
   std::uint64_t available = 0;
-  /// Shared memory that is charged against `total`.
-  std::uint64_t shared = 0;
-
-  /// 80% of the total, less the shared memory that is already there.
-  std::uint64_t default_budget() const;
-
-  /// What is available beyond a margin for other programs. Negative when memory is low.
-  std::int64_t spare() const;
+  /// What this process has of its own: its heap, stacks and page tables.
+  std::uint64_t own = 0;
 };
 
 /// This process's cgroup for one controller, and its ancestors. `root` holds proc and sys.
@@ -52,7 +46,9 @@ unsigned usable_cores(const std::filesystem::path& root = "/");
 /// The soft limit on open descriptors.
 std::uint64_t descriptor_limit();
 
-/// Raises it to the hard limit. Returns whether that was allowed.
+std::uint64_t open_descriptors();
+
+/// Raises the soft limit to the hard limit. Returns whether that was allowed.
 bool raise_descriptor_limit();
 
 /// For plain copying and comparing, of which more threads than this get no more done.

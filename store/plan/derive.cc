@@ -183,6 +183,7 @@ Plan plan_of(const Index& index, const Request& request) {
   Plan plan{.dtype = *outcome->dtype, .elements = element_count(outcome->shape)};
   std::uint64_t stored_elements = 0;
   formula::for_each_stored(*outcome, [&](const Formula::Stored& stored) {
+    poll_sometimes();
     if (plan.entry == nullptr) {
       plan.entry = stored.entry;
       plan.number = stored.number;

@@ -4,6 +4,18 @@
 
 namespace tensord {
 
+std::uint64_t scratch_bytes(Parts piece) {
+  std::uint64_t most = 0;
+  for (const Part& part : piece) {
+    const Entry& entry = *part.plan->entry;
+    const bool is_plain = part.plan->formula() == nullptr && !entry.unpacker && !entry.affine &&
+                          !entry.big_endian && entry.strides.empty() && part.plan->flat_start();
+    // The elements as they are stored, and once more as f32.
+    if (!is_plain) most = std::max(most, byte_size(entry.dtype, part.count) + 4 * part.count);
+  }
+  return most;
+}
+
 std::vector<Part> Pieces::next() {
   std::vector<Part> piece;
   std::uint64_t line = 0;

@@ -7,6 +7,9 @@
 
 namespace tensord {
 
+/// About the most that fill() takes for itself while it writes a piece of this size.
+std::uint64_t scratch_bytes(Parts piece);
+
 /// Cuts parts, whose offsets ascend, where their destination crosses a multiple of `bytes`.
 /// A block that straddles such a line goes with the piece after it.
 class Pieces {

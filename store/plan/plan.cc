@@ -16,6 +16,7 @@ bool can_cast(const Entry& entry, DType dtype) {
 
 Plan plan_entry(const Index& index, std::uint32_t number, std::optional<DType> dtype,
                 const Slice& slice, const std::optional<Shard>& shard) {
+  poll_sometimes();
   const Entry& entry = index[number];
   Plan plan{&entry, index.original(number), dtype.value_or(entry.dtype)};
   try {
@@ -41,6 +42,12 @@ Derived without_casts(const Derived& derived) {
   std::vector<Derived::Step> steps = derived.steps();
   std::erase_if(steps, [](const auto& step) { return std::holds_alternative<DType>(step); });
   return Derived(std::move(steps));
+}
+
+/// A request can ask for a thousand million of these.
+bool polled_match(const std::string& glob, const std::string& name) {
+  poll_sometimes();
+  return matches(glob, name);
 }
 
 bool is_onnx_helper(const std::string& name) {
@@ -102,7 +109,7 @@ Plan make_plan(const Index& index, const Request& request) {
 }
 
 bool passes(const Filter& filter, const std::string& name) {
-  const auto hit = [&](const std::string& glob) { return matches(glob, name); };
+  const auto hit = [&](const std::string& glob) { return polled_match(glob, name); };
   return (filter.include.empty() || std::ranges::any_of(filter.include, hit)) &&
          std::ranges::none_of(filter.exclude, hit) &&
          !(filter.drop_onnx_helpers && is_onnx_helper(name));
@@ -114,12 +121,12 @@ std::vector<Plan> make_plans(const Index& index, const Filter& filter) {
          to_string(*filter.dtype));
   }
   std::vector<Plan> plans;
-  plans.reserve(index.size());
+  if (filter.include.empty()) plans.reserve(index.size());
   for (std::uint32_t number = 0; number < index.size(); ++number) {
     const Entry& entry = index[number];
     if (!passes(filter, entry.name)) continue;
     const auto rule = std::ranges::find_if(
-        filter.shards, [&](const ShardRule& r) { return matches(r.glob, entry.name); });
+        filter.shards, [&](const ShardRule& r) { return polled_match(r.glob, entry.name); });
     const bool cast = filter.cast_integers || is_weight(entry.dtype);
     plans.push_back(
         plan_entry(index, number, cast ? filter.dtype : std::nullopt, {},

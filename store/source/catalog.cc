@@ -1,10 +1,13 @@
 #include "store/source/catalog.h"
 
 #include <algorithm>
+#include <future>
 #include <optional>
+#include <thread>
 
 #include "store/base/fail.h"
 #include "store/base/text.h"
+#include "store/os/heap_meter.h"
 
 namespace tensord {
 namespace {
@@ -25,12 +28,20 @@ bool Catalog::Record::is_named() const {
   return std::ranges::any_of(names, [](const auto& name) { return name.second; });
 }
 
+Amount Catalog::Record::size() const {
+  return bytes_amount(snapshot->index_bytes()) +
+         descriptors_amount(snapshot->files().size() + (holds ? 1 : 0));
+}
+
 Catalog::Catalog(std::vector<std::unique_ptr<Source>> sources, std::size_t max_files,
-                 OnGone on_gone)
+                 OnGone on_gone, DescribeHolder describe_holder)
     : sources_(std::move(sources)),
       max_files_(max_files),
       on_gone_(std::move(on_gone)),
-      close_at_(max_files) {}
+      describe_holder_(std::move(describe_holder)),
+      close_at_(max_files),
+      reclaimer_(ledger().add({Expense::indexes, std::bind_front(&Catalog::reclaim, this),
+                               [this] { return describe_holders(); }})) {}
 
 std::string Catalog::resolve(const std::string& name) const {
   const std::lock_guard lock(mutex_);
@@ -110,32 +121,70 @@ Catalog::Record Catalog::take(Records::iterator record) {
   return std::move(records_.extract(record).mapped());
 }
 
-void Catalog::close_idle(std::vector<Record>& closed) {
+/// From the least recently used.
+std::vector<Catalog::Records::iterator> Catalog::idle_records() {
   std::vector<Records::iterator> idle;
   for (auto it = records_.begin(); it != records_.end(); ++it) {
     if (!it->second.loaded && it->second.is_idle()) idle.push_back(it);
   }
   std::ranges::sort(idle, {}, [](Records::iterator it) { return it->second.last_use; });
+  return idle;
+}
+
+void Catalog::close_idle(std::vector<Record>& closed) {
   // Closing a quarter at a time spreads the cost of this search over many opens.
   const std::size_t slack = max_files_ / 4;
-  for (const Records::iterator record : idle) {
+  for (const Records::iterator record : idle_records()) {
     if (open_files_ + slack > max_files_) closed.push_back(take(record));
   }
   close_at_ = std::max(max_files_, open_files_ + slack);
 }
 
+Amount Catalog::reclaim(Amount wanted, bool is_trial) {
+  std::vector<Record> closed;
+  Amount freed;
+  std::unique_lock lock(mutex_);
+  for (const Records::iterator record : idle_records()) {
+    if (!(wanted - freed).has_any()) break;
+    freed += record->second.size();
+    if (!is_trial) closed.push_back(take(record));
+  }
+  lock.unlock();
+  if (closed.empty()) return freed;
+  // Closing a file can wait on its mount, with which whoever needs the room has nothing to do.
+  std::packaged_task<void()> closing([closed = std::move(closed), freed]() mutable {
+    closed.clear();
+    return_freed_memory(freed.bytes);
+  });
+  const std::future<void> done = closing.get_future();
+  std::thread(std::move(closing)).detach();
+  done.wait_for(std::chrono::milliseconds(500));
+  return freed;
+}
+
+std::string Catalog::describe_holders() const {
+  std::map<HolderId, std::uint64_t> counts;
+  for (const Listing& listing : open_checkpoints()) {
+    for (const HolderId holder : listing.holders) ++counts[holder];
+  }
+  return largest_holders(counts, describe_holder_, with_commas);
+}
+
+// The caller's snapshot keeps the record from being idle until the hold is taken.
 Fd Catalog::hold(const Opened& opened, HolderId holder) {
-  const std::lock_guard lock(mutex_);
-  const auto record = records_.find(opened.snapshot->version());
-  if (record == records_.end()) {
-    fail(ErrorCode::changed, "{} changed, reopen the checkpoint", quote(opened.name));
+  for (std::shared_ptr<const Holds> fresh;;) {
+    std::unique_lock lock(mutex_);
+    const auto record = records_.find(opened.snapshot->version());
+    if (record == records_.end()) {
+      fail(ErrorCode::changed, "{} changed, reopen the checkpoint", quote(opened.name));
+    }
+    if (!record->second.holds) record->second.holds = fresh;
+    const std::shared_ptr<const Holds> holds = record->second.holds;
+    lock.unlock();
+    if (holds) return lend(holds->file, holder);
+    fresh = std::make_shared<const Holds>();
+    seal(fresh->file);
   }
-  Fd& holds = record->second.holds;
-  if (!holds) {
-    holds = make_memory_file("tensord-version", 1);
-    seal(holds);
-  }
-  return lend(holds, holder);
 }
 
 void Catalog::load(const Opened& opened, const std::string& alias) {
@@ -170,15 +219,20 @@ std::size_t Catalog::size() const {
 
 std::vector<Catalog::Listing> Catalog::open_checkpoints() const {
   std::vector<Listing> all;
-  const std::lock_guard lock(mutex_);
+  std::vector<std::shared_ptr<const Holds>> holds;
+  std::unique_lock lock(mutex_);
   for (const auto& [version, record] : records_) {
     Listing& listing = all.emplace_back();
     listing.opened = {record.names.begin()->first, record.snapshot};
-    if (record.holds) listing.holders = holders(record.holds);
+    holds.push_back(record.holds);
     for (const auto& [alias, name] : aliases_) {
       const auto named = record.names.find(name);
       if (named != record.names.end() && named->second) listing.aliases.push_back(alias);
     }
+  }
+  lock.unlock();
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    if (holds[i]) all[i].holders = holders(holds[i]->file);
   }
   std::ranges::stable_sort(all, {}, [](const Listing& listing) { return listing.opened.name; });
   return all;

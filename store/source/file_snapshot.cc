@@ -41,7 +41,6 @@ bool has_shard(const Target* target) {
 
 ReadResources ReadResources::for_this_process() {
   constexpr std::uint64_t kMaxStagingBytes = 512 << 20;
-  // A sixteenth of the memory is within the margin that the cache leaves.
   return {Pool(usable_cores() - 1),
           std::make_shared<Staging>(std::min(MemoryGauge().read().total / 16, kMaxStagingBytes))};
 }

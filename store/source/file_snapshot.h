@@ -33,6 +33,7 @@ class FileSnapshot final : public Snapshot {
   const Index& index() const override { return index_; }
   const std::string& version() const override { return version_; }
   Files files() const override { return members_.files(); }
+  std::uint64_t index_bytes() const override { return members_.index_bytes(); }
   State state() const override;
   std::uint64_t largest_neighbour() const override { return 2 * kHugePage; }
   bool is_direct(std::uint32_t file) const override { return members_.is_direct(file); }

@@ -8,6 +8,7 @@
 #include "store/format/folder.h"
 #include "store/format/format.h"
 #include "store/format/shard_index.h"
+#include "store/os/heap_meter.h"
 
 namespace tensord {
 namespace {
@@ -31,7 +32,8 @@ bool is_subfolder_with(const Roots& roots, const Location& folder, const std::st
                        const std::function<bool(const Names&)>& wanted) try {
   const Location inner = roots.locate_beside(folder, name);
   return inner.is_folder && wanted(read_folder(inner.handle.proc_path()).files);
-} catch (const Error&) {
+} catch (const Error& error) {
+  if (is_circumstance(error)) throw;
   return false;
 }
 
@@ -51,7 +53,8 @@ std::string FileSource::main_file_of(const Location& folder, const std::string& 
       // Logs and chat templates start with a brace, as a shard index does.
       return recognise(member.file->bytes()) != nullptr &&
              (!is_shard_index(member.file->bytes()) || has_checkpoint_extension(name));
-    } catch (const Error&) {
+    } catch (const Error& error) {
+      if (is_circumstance(error)) throw;
       // Left out, a checkpoint that is being written would make another look like the only one.
       return has_checkpoint_extension(name);
     }
@@ -70,8 +73,10 @@ std::string FileSource::main_file_of(const Location& folder, const std::string& 
 }
 
 Member FileSource::map_shard(const Location& main, const std::string& name) try {
+  const Reservation for_handle(Expense::buffers, descriptors_amount(1));
   return map(roots_.locate_beside(main, name), name);
 } catch (const Error& error) {
+  if (is_circumstance(error)) throw;
   const Names others = other_split(name, read_folder(main.path.parent_path()).files);
   if (others.empty()) throw;
   fail(error.code(),
@@ -105,8 +110,15 @@ std::shared_ptr<const Snapshot> FileSource::snapshot_of(const Location& location
   return snapshot;
 }
 
+std::vector<std::string> FileSource::list(const Lookup& /*lookup*/) {
+  const Reservation for_handles(Expense::requests, descriptors_amount(2));
+  return HeapMeter().run([&] { return roots_.list(); });
+}
+
 Opened FileSource::open(const std::string& name, const std::string& /*version*/,
                         const Lookup& lookup) {
+  // For a folder, a file in it, and a look at that.
+  const Reservation for_handles(Expense::requests, descriptors_amount(3));
   Location location = roots_.locate(name);
   std::string path = location.path;
   std::filesystem::path shown = name;

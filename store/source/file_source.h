@@ -15,7 +15,7 @@ class FileSource final : public Source {
   explicit FileSource(Roots roots) : roots_(std::move(roots)) {}
 
   Opened open(const std::string& name, const std::string& version, const Lookup& lookup) override;
-  std::vector<std::string> list(const Lookup& /*lookup*/) override { return roots_.list(); }
+  std::vector<std::string> list(const Lookup& lookup) override;
 
  private:
   std::string main_file_of(const Location& folder, const std::string& variant);
@@ -26,6 +26,8 @@ class FileSource final : public Source {
   Roots roots_;
   FileTable files_;
   const ReadResources resources_ = ReadResources::for_this_process();
+  const std::shared_ptr<void> reclaimer_ = ledger().add(
+      {Expense::read_ahead, std::bind_front(&Staging::reclaim, resources_.staging.get())});
 
   std::mutex mutex_;
   /// By the id of the main file. One shard index can lead to other shards in each folder it is in.

@@ -5,6 +5,7 @@
 
 #include "store/base/fail.h"
 #include "store/base/text.h"
+#include "store/base/wait.h"
 #include "store/os/fd.h"
 #include "store/source/paths.h"
 
@@ -38,7 +39,8 @@ std::string commit_of(const fs::path& repository, const fs::path& reference) try
   if (fs::file_size(file, ignored) > 2 * kCommitLength) return {};
   const std::string commit(trim(read_file(file)));
   return commit.find_first_not_of("0123456789abcdef") == std::string::npos ? commit : "";
-} catch (const Error&) {
+} catch (const Error& error) {
+  if (is_circumstance(error)) throw;
   return {};
 }
 
@@ -107,6 +109,7 @@ std::vector<fs::path> hub_caches(const fs::path& root) {
   std::vector<fs::path> caches;
   std::vector<std::pair<fs::path, int>> folders{{root, 0}};
   for (std::size_t i = 0; i < std::min(folders.size(), kMaxFolders); ++i) {
+    poll_thread();
     const auto [folder, depth] = folders[i];
     std::vector<std::string> names = read_folder(folder).folders;
     std::ranges::sort(names);

@@ -12,6 +12,7 @@
 #include "store/base/weak_map.h"
 #include "store/os/fault_guard.h"
 #include "store/os/fd.h"
+#include "store/os/ledger.h"
 #include "store/os/mapping.h"
 #include "store/os/watcher.h"
 
@@ -97,6 +98,8 @@ class MappedFile {
   [[noreturn]] void fail_reading() const;
 
  private:
+  /// The bytes are for this object, and for what the kernel keeps of an open, watched file.
+  Reservation reservation_{Expense::indexes, {2048, 1}};
   std::string path_;
   Fd file_;
   std::shared_ptr<Watcher::Watch> watch_;

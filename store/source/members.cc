@@ -5,6 +5,7 @@
 #include "store/base/fail.h"
 #include "store/base/parallel.h"
 #include "store/format/cursor.h"
+#include "store/os/heap_meter.h"
 
 namespace tensord {
 namespace {
@@ -18,8 +19,10 @@ void for_each_at_once(std::size_t count, const Poll& poll,
                       const std::function<void(std::size_t)>& action) {
   std::vector<std::exception_ptr> failures(count);
   std::atomic<std::size_t> failed = count;
+  HeapMeter* const meter = HeapMeter::current();
   for_each_in_parallel(count, kMaxThreads, poll, [&](std::size_t i) {
     try {
+      const HeapMeter::Scope metered(meter);
       if (i < failed) action(i);
     } catch (const Error&) {
       failures[i] = std::current_exception();
@@ -35,8 +38,8 @@ void for_each_at_once(std::size_t count, const Poll& poll,
 
 class Members::Opener final : public Siblings {
  public:
-  Opener(Members& members, const OpenMember& open_member, const Poll& poll)
-      : members_(members), open_member_(open_member), poll_(poll) {}
+  Opener(Members& members, const OpenMember& open_member)
+      : members_(members), open_member_(open_member) {}
 
   Input add(const Member& member) { return put(reserve(1), member); }
 
@@ -44,9 +47,7 @@ class Members::Opener final : public Siblings {
 
   void open_each(std::span<const std::string> names, const ReadSibling& read) override {
     const std::size_t first = reserve(names.size());
-    // A shard may have siblings of its own, and only the caller's thread may poll.
-    const Poll no_poll = [] {};
-    for_each_at_once(names.size(), first == 1 ? poll_ : no_poll,
+    for_each_at_once(names.size(), thread_poll(),
                      [&](std::size_t i) { read(put(first + i, open_member_(names[i])), i); });
   }
 
@@ -77,14 +78,16 @@ class Members::Opener final : public Siblings {
 
   Members& members_;
   const OpenMember& open_member_;
-  const Poll& poll_;
   std::mutex mutex_;
 };
 
 Index Members::read_index(const Member& main, const OpenMember& open_sibling, const Poll& poll) {
-  Opener opener(*this, open_sibling, poll);
+  Opener opener(*this, open_sibling);
   std::optional<Index> index;
-  checked([&] { index.emplace(tensord::read_index(opener.add(main), opener)); }, poll);
+  HeapMeter meter;
+  const auto read = [&] { index.emplace(tensord::read_index(opener.add(main), opener)); };
+  checked([&] { meter.run(read); }, poll);
+  index_memory_ = meter.keep();
   return std::move(*index);
 }
 

@@ -26,6 +26,8 @@ class Members {
   Index read_index(const Member& main, const OpenMember& open_sibling, const Poll& poll);
 
   Files files() const { return files_; }
+  /// The bytes that the index was found to take.
+  std::uint64_t index_bytes() const { return index_memory_.amount().bytes; }
   bool is_direct(std::uint32_t number) const { return members_[number].direct; }
 
   /// Whether these lead to the very files that were read.
@@ -37,6 +39,7 @@ class Members {
  private:
   class Opener;
 
+  Reservation index_memory_{Expense::indexes};
   std::vector<Member> members_;
   std::vector<std::shared_ptr<const MappedFile>> files_;
 };

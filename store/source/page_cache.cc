@@ -1,7 +1,7 @@
 #include "store/source/page_cache.h"
 
 #include "store/base/fail.h"
-#include "store/os/machine.h"
+#include "store/os/ledger.h"
 
 namespace tensord {
 namespace {
@@ -47,10 +47,11 @@ void bring_in(Files files, std::span<const FileRange> ranges, std::span<const Fi
   std::ranges::copy(in_steps(ahead), std::back_inserter(steps));
   if (steps.empty()) return;
 
-  std::int64_t room = MemoryGauge().read().spare();
+  auto room = static_cast<std::int64_t>(ledger().room(Expense::segments));
   const bool needs_hints = !has_huge_faults(*files[steps[0].file], steps[0].extent);
   std::size_t hinted = 0;
   std::uint64_t lead = 0;
+  const Reservation for_own(Expense::buffers, descriptors_amount(1));
   std::pair<std::uint32_t, Fd> own;
   const auto hint = [&](const FileRange& step) {
     // On a descriptor that has had faults, FUSE takes a hint for read-ahead, and drops it when

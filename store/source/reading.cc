@@ -113,6 +113,7 @@ class Reading {
     ++open.writers;
     lock.unlock();
 
+    const PollScope scope(poll);
     for (const Open::Slot* slot : taken) {
       if (slot != taken[0]) poll();
       open.target.write(slot->piece.parts, [&](std::byte* out) { supply_.fill(slot->piece, out); });

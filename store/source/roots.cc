@@ -63,6 +63,7 @@ void check_name(const std::string& name) {
 
 void list_folder(const fs::path& root, const fs::path& relative, int depth,
                  std::set<std::string>& found) {
+  poll_thread();
   FolderEntries folder = read_folder(root / relative);
   for (const std::string& name : folder.folders) {
     if ((!name.starts_with('.') || name == ".cache") && depth < kMaxListDepth) {

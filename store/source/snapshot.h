@@ -25,7 +25,8 @@ class Target {
   /// Called when the read gets here. If it returns false, the read passes over this target.
   virtual bool claim() = 0;
 
-  /// Called for each piece, and must call `fill`. What that writes may yet turn out to be wrong.
+  /// Called for each piece, and calls `fill` if it still wants it. What that writes may yet turn
+  /// out to be wrong.
   virtual void write(Parts piece, const Fill& fill) = 0;
 
   /// Called once every piece is written, and is known to be of the version that was asked for.
@@ -86,6 +87,9 @@ class Snapshot {
 
   /// The largest tensor that is worth building on the chance that it will be asked for.
   virtual std::uint64_t largest_neighbour() const = 0;
+
+  /// What its index takes in the ledger.
+  virtual std::uint64_t index_bytes() const { return 0; }
 
   /// The files on this host, by number.
   virtual Files files() const { return {}; }

@@ -121,6 +121,9 @@ std::shared_ptr<Staging::Pin> Staging::pin(const File& file, Extent extent) {
   } catch (const Error&) {
     return nullptr;  // The host forbids overcommitting, or limits the address space.
   }
+  const auto present =
+      std::distance(area->pages.lower_bound(pages.begin), area->pages.lower_bound(pages.end));
+  if (!reservation_.try_grow(bytes_amount(pages.size() - present * kHugePage))) return nullptr;
   for (std::uint64_t offset = pages.begin; offset < pages.end; offset += kHugePage) {
     const auto [page, is_new] = area->pages.try_emplace(offset);
     ++page->second.pins;
@@ -142,6 +145,7 @@ void Staging::release(Area& area, Extent pages) {
     }
     area.pages.erase(page);
     bytes_ -= kHugePage;
+    reservation_.shrink(bytes_amount(kHugePage));
   }
 }
 
@@ -181,12 +185,15 @@ void Staging::start() {
 
 void Staging::dispatch(const std::shared_ptr<Device>& device) {
   while (device->depth.admits(device->reads, device->bytes) && has_queued(*device)) {
+    // The first is made in any case, because nothing else would start it later.
+    if (device->reads > 0 && !reservation_.try_grow(descriptors_amount(1))) return;
     const Read read = next_read(*device);
     try {
       std::thread(&Staging::perform, shared_from_this(), device, read).detach();
       ++device->reads;
       device->bytes += read.pages.size();
     } catch (const std::system_error&) {
+      if (device->reads > 0) reservation_.shrink(descriptors_amount(1));
       settle(read, std::current_exception());
     }
   }
@@ -230,7 +237,7 @@ void Staging::perform(const std::shared_ptr<Device>& device, const Read& read) {
   settle(read, failure);
   const std::uint64_t size = std::min(read.pages.end, read.file->bytes().size()) - read.pages.begin;
   if (!failure) device->depth.note_read(size, began, Clock::now(), has_queued(*device));
-  --device->reads;
+  if (--device->reads > 0) reservation_.shrink(descriptors_amount(1));
   device->bytes -= read.pages.size();
   dispatch(device);
 }
@@ -244,9 +251,24 @@ void Staging::end_oldest_lingering(Lock& lock) {
 }
 
 bool Staging::make_room(std::uint64_t bytes) {
+  const std::uint64_t free = ledger().room(Expense::read_ahead);
   Lock lock(mutex_);
-  while (bytes_ + bytes > limit_ && !lingering_.empty()) end_oldest_lingering(lock);
-  return bytes_ + bytes <= limit_;
+  const std::uint64_t most = std::min(limit_, bytes_ + free);
+  while (bytes_ + bytes > most && !lingering_.empty()) end_oldest_lingering(lock);
+  return bytes_ + bytes <= most;
+}
+
+Amount Staging::reclaim(Amount wanted, bool is_trial) {
+  // Pages are given back within moments, so the ledger counts on them already.
+  if (is_trial) return {};
+  Lock lock(mutex_);
+  const std::int64_t before = reservation_.amount().bytes;
+  Amount freed;
+  while (freed.bytes < wanted.bytes && !lingering_.empty()) {
+    end_oldest_lingering(lock);
+    freed.bytes = std::max<std::int64_t>(before - reservation_.amount().bytes, 0);
+  }
+  return freed;
 }
 
 void Staging::linger(std::shared_ptr<Pin> pin) {

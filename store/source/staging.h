@@ -49,7 +49,8 @@ class Staging : public std::enable_shared_from_this<Staging> {
     const Extent pages_;
   };
 
-  /// `limit` bounds the pages, but for the little that a request needs to make any progress.
+  /// `limit` bounds the pages, but for the little that a request needs to make any progress. They
+  /// take only memory that is free.
   explicit Staging(std::uint64_t limit);
 
   std::uint64_t limit() const { return limit_; }
@@ -67,13 +68,16 @@ class Staging : public std::enable_shared_from_this<Staging> {
   bool make_room(std::uint64_t bytes);
 
   /// Pins the pages that `extent` touches. Reading begins at the next start(), so that pins which
-  /// are made together are read together. Null if no addresses can be reserved for the file.
+  /// are made together are read together. Null if there is no memory for them.
   std::shared_ptr<Pin> pin(const File& file, Extent extent);
 
   void start();
 
   /// Keeps `pin` for a moment, for the next get or for a rank that is a little behind.
   void linger(std::shared_ptr<Pin> pin);
+
+  /// As in Reclaimer.
+  Amount reclaim(Amount wanted, bool is_trial);
 
   /// Ends the lingering of these files' pages.
   void forget(Files files);
@@ -110,6 +114,8 @@ class Staging : public std::enable_shared_from_this<Staging> {
   WeakMap<std::map<std::uint64_t, std::weak_ptr<Area>>> areas_;      ///< By the file's id.
   WeakMap<std::map<std::uint64_t, std::weak_ptr<Device>>> devices_;  ///< By their numbers.
   std::uint64_t bytes_ = 0;
+  /// For the pages, and a descriptor for each read.
+  Reservation reservation_{Expense::read_ahead};
   std::deque<Lingering> lingering_;  ///< Oldest first.
   bool is_expiring_ = false;
 };

@@ -63,6 +63,7 @@ std::shared_ptr<const Supply::Pages> Supply::pages_for(const InputRange& input) 
   if (last_ && last_->range.contains(pages.range)) return last_;
 
   const auto& [file, wanted] = pages.range;
+  const bool was_staged = has_staged() && staging_.has(*files_[file], wanted.begin);
   if (wanted.size() <= staging_.limit() / 2 && is_cold(pages.range)) {
     if (!has_staged() && staging_.make_room(staging_.read_bytes())) {
       burst_end_ = staging_.read_bytes();
@@ -72,7 +73,12 @@ std::shared_ptr<const Supply::Pages> Supply::pages_for(const InputRange& input) 
   if (pages.pin) {
     const bool shares_a_page =
         last_ && last_->pin && last_->range.contains({file, {wanted.begin, wanted.begin + 1}});
-    pages.new_bytes = wanted.end - (shares_a_page ? last_->range.extent.end : wanted.begin);
+    // A segment's small tensors are read after its large ones, among whose pages they lie.
+    const bool is_behind = was_staged && file == staged_file_ && wanted.end <= staged_end_;
+    if (!is_behind) {
+      pages.new_bytes = wanted.end - (shares_a_page ? last_->range.extent.end : wanted.begin);
+      staged_end_ = wanted.end;
+    }
     staged_bytes_ += pages.new_bytes;
     staged_file_ = file;
   }

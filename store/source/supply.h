@@ -82,7 +82,9 @@ class Supply {
   std::uint64_t staged_bytes_ = 0;
   std::uint64_t retired_bytes_ = 0;
   std::uint64_t burst_end_ = 0;
+  /// Where the last new pages end.
   std::uint32_t staged_file_ = 0;
+  std::uint64_t staged_end_ = 0;
   /// What is still in this process's page tables, but no longer needed.
   std::vector<FileRange> retired_mapped_;
   std::uint64_t retired_mapped_bytes_ = 0;

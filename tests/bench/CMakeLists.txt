@@ -6,5 +6,8 @@ target_link_libraries(tensord-demo PRIVATE harness)
 add_executable(tensord-bench probes.cc worker.cc)
 target_link_libraries(tensord-bench PRIVATE harness)
 
+add_executable(tensord-crowd crowd.cc)
+target_link_libraries(tensord-crowd PRIVATE harness)
+
 add_library(bench_pages MODULE pages.cc)
 target_link_libraries(bench_pages PRIVATE tensord_os tensord_tensor)

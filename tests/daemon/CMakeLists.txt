@@ -12,15 +12,17 @@ tensord_test(daemon
   cold_test.cc
   conformance_test.cc
   disk_test.cc
+  limit_test.cc
   memory_test.cc
   mount_test.cc
   naming_test.cc
   operation_test.cc
   process_test.cc
   run_test.cc
-  share_test.cc)
-target_link_libraries(daemon_test PRIVATE harness nlohmann_json::nlohmann_json)
-set_source_files_properties(cold_test.cc disk_test.cc PROPERTIES
+  share_test.cc
+  stuck_test.cc)
+target_link_libraries(daemon_test PRIVATE grid nlohmann_json::nlohmann_json)
+set_source_files_properties(cold_test.cc disk_test.cc stuck_test.cc PROPERTIES
   COMPILE_DEFINITIONS FAULTY_FS="${PROJECT_BINARY_DIR}/tests/faulty_fs")
 add_dependencies(daemon_test faulty_fs)
 

@@ -212,7 +212,8 @@ TEST_CASE("running out of descriptors fails a request, not the daemon" *
   {
     std::vector<Tensor> held;
     const auto hold_many = [&] {
-      for (int i = 0; i < 64; ++i) held.push_back(checkpoint.get("t0", {.slice = {i}}));
+      for (int i = 0; i < 64; ++i)
+        held.push_back(checkpoint.get("t0", {.shard = Shard{0, i, 4096}}));
     };
     CHECK_FAILS(hold_many(), limit, "ulimit -n");
     std::vector<Client> clients;

@@ -13,7 +13,8 @@ namespace {
 using namespace tensord;
 
 StoreOptions options() {
-  StoreOptions made{{}, 1 << 20};
+  ledger().set_budget(1 << 20);
+  StoreOptions made;
   made.sources.push_back(
       std::make_unique<FileSource>(Roots({{TENSORD_CHECKPOINT}}, [](const std::string&) {})));
   return made;

@@ -1,8 +1,9 @@
 // Usage: tensord-soak [SECONDS [SEED]]
 //
-// 32 workers on both transports ask for random tensors under a budget of a quarter of the working
-// set, while workers are killed and files are replaced. Every result is checked, and so is that the
-// daemon ends with the descriptors, mappings and memory that it began with.
+// The daemon has a cgroup of 1 GiB and 1,024 descriptors. 32 workers on both transports ask for
+// random tensors, while workers are killed, files are replaced, and others do the chores of
+// chores.cc. Every result is checked. Afterwards each chore must succeed, and the daemon must end
+// with the descriptors, mappings and memory that it began with.
 #include <fmt/core.h>
 #include <sys/mman.h>
 
@@ -12,7 +13,8 @@
 #include <thread>
 
 #include "store/base/text.h"
-#include "tests/support/daemon.h"
+#include "tests/soak/chores.h"
+#include "tests/support/memory_group.h"
 
 namespace tensord::test {
 namespace {
@@ -21,6 +23,7 @@ using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
 constexpr int kWorkers = 32;
+constexpr int kChoresAtOnce = 4;
 constexpr int kFiles = 8;
 
 /// In memory that all the processes share.
@@ -29,7 +32,14 @@ struct Tally {
   std::atomic<std::uint64_t> bytes;
   std::atomic<std::uint64_t> refused_for_change;
   std::atomic<std::uint64_t> refused_for_memory;
+  /// By chore.
+  std::array<std::atomic<std::uint64_t>, 32> done;
+  std::array<std::atomic<std::uint64_t>, 32> refused;
 };
+
+bool is_shortage(const Error& error) {
+  return error.code() == ErrorCode::out_of_memory || error.code() == ErrorCode::limit;
+}
 
 /// A file's seed is also the length of its tensor "seed", so its index says what its values must
 /// be.
@@ -58,7 +68,7 @@ void work(const std::string& endpoint, std::uint32_t seed, Tally& tally) {
   const Client client = Client::connect({.endpoint = endpoint, .wait = 60s});
   std::deque<std::pair<Tensor, std::uint64_t>> kept;
   while (true) {
-    const CallOptions call{.deadline = Clock::now() + 60s};
+    const CallOptions call = patiently();
     try {
       const Checkpoint checkpoint = client.open(std::to_string(random() % kFiles), {.call = call});
       const std::uint64_t version = checkpoint.info("seed", call).shape[0] / 8;
@@ -76,7 +86,7 @@ void work(const std::string& endpoint, std::uint32_t seed, Tally& tally) {
     } catch (const Error& error) {
       const bool is_change =
           error.code() == ErrorCode::changed || error.code() == ErrorCode::bad_checkpoint;
-      if (!is_change && error.code() != ErrorCode::out_of_memory) throw;
+      if (!is_change && !is_shortage(error)) throw;
       ++(is_change ? tally.refused_for_change : tally.refused_for_memory);
       std::this_thread::sleep_for(5ms);
     }
@@ -85,6 +95,20 @@ void work(const std::string& endpoint, std::uint32_t seed, Tally& tally) {
               "a tensor in hand stays as it was");
     }
   }
+}
+
+Process start_chore(std::size_t number, const Workshop& workshop, const Daemon& daemon,
+                    std::uint32_t seed, Tally& tally) {
+  return Process([&] {
+    std::mt19937 random(seed);
+    try {
+      chores()[number].run({workshop, daemon, random});
+      ++tally.done[number];
+    } catch (const Error& error) {
+      require(is_shortage(error), fmt::format("{} works: {}", chores()[number].name, error.what()));
+      ++tally.refused[number];
+    }
+  });
 }
 
 struct Footprint {
@@ -111,9 +135,20 @@ void soak(std::chrono::seconds length, std::uint32_t seed) {
   std::int64_t versions = 0;
   for (int i = 0; i < kFiles; ++i, ++versions)
     write_sample(root / std::to_string(i), contents(versions), versions);
-  // Each file is asked for as bf16 and as f32.
-  const std::uint64_t working_set = std::filesystem::file_size(root / "0") * 3 * kFiles;
-  Daemon daemon({root.path(), "--cache-size", std::to_string(working_set / 4)}, {.grpc = true});
+  const Workshop workshop;
+  std::optional<MemoryGroup> group;
+  Words arguments = workshop.roots();
+  arguments.insert(arguments.begin(), root.path());
+  if (const std::string obstacle = MemoryGroup::obstacle(); obstacle.empty()) {
+    group.emplace(1 << 30);
+  } else {
+    fmt::print("a budget stands in for the cgroup: {}\n", obstacle);
+    arguments.insert(arguments.end(), {"--cache-size", "819MiB"});
+  }
+  Daemon daemon(arguments, {.grpc = true, .prepare = [&] {
+                              if (group) group->enter();
+                              limit_descriptors(1024);
+                            }});
   const Footprint before(daemon, root);
 
   std::mt19937 random(seed);
@@ -123,11 +158,17 @@ void soak(std::chrono::seconds length, std::uint32_t seed) {
     workers[i].emplace([&] { work(i % 2 ? daemon.remote() : daemon.local(), own_seed, tally); });
   };
   for (std::size_t i = 0; i < workers.size(); ++i) start(i);
+  std::vector<std::optional<Process>> errands(kChoresAtOnce);
   int kills = 0;
   for (const auto end = Clock::now() + length; Clock::now() < end;) {
     std::this_thread::sleep_for(1ms * (random() % 200));
     require(daemon.is_running(), "the daemon lives");
     for (auto& worker : workers) require(worker->is_running(), "no worker fails");
+    for (auto& errand : errands) {
+      if (errand && errand->is_running()) continue;
+      require(!errand || errand->wait() == 0, "no chore fails");
+      errand.emplace(start_chore(random() % chores().size(), workshop, daemon, random(), tally));
+    }
     const std::string file = root / std::to_string(random() % kFiles);
     if (random() % 2) {
       start(random() % kWorkers);
@@ -138,27 +179,47 @@ void soak(std::chrono::seconds length, std::uint32_t seed) {
     (random() % 2 ? write_sample : replace_sample)(file, contents(versions), versions);
   }
   workers.clear();
+  for (auto& errand : errands) require(errand->wait() == 0, "no chore fails");
 
   fmt::print(
-      "{} s, {} workers, budget {} of {}: {} tensors ({}) checked, {} kills, {} files replaced, {} "
+      "{} s, {} workers, {} tensors ({}) checked, {} kills, {} files replaced, {} "
       "evictions\n"
-      "refused: {} for a changed file, {} for memory\n",
-      length.count(), kWorkers, human_bytes(working_set / 4), human_bytes(working_set),
-      with_commas(tally.tensors), human_bytes(tally.bytes), kills, versions - kFiles,
-      with_commas(daemon.stat("evictions_total")), with_commas(tally.refused_for_change),
-      with_commas(tally.refused_for_memory));
+      "refused: {} for a changed file, {} for memory or descriptors\n",
+      length.count(), kWorkers, with_commas(tally.tensors), human_bytes(tally.bytes), kills,
+      versions - kFiles, with_commas(daemon.stat("evictions_total")),
+      with_commas(tally.refused_for_change), with_commas(tally.refused_for_memory));
   require(tally.tensors > tally.refused_for_change + tally.refused_for_memory,
           "most requests succeed");
 
-  // With its files gone, the daemon must let go of everything by itself.
+  for (std::size_t i = 0; i < chores().size(); ++i) {
+    fmt::print("{}: {} done, {} refused\n", chores()[i].name, tally.done[i].load(),
+               tally.refused[i].load());
+    const std::uint64_t done = tally.done[i];
+    require(start_chore(i, workshop, daemon, random(), tally).wait() == 0 && tally.done[i] > done,
+            "each chore succeeds afterwards");
+  }
+  require(!group || group->kills() == 0, "the kernel kills nothing");
+
+  // With its files gone, the daemon must let go of them by itself.
   for (int i = 0; i < kFiles; ++i) std::filesystem::remove(root / std::to_string(i));
+  std::filesystem::remove_all(workshop.folder.path());
+  if (workshop.mount) daemon.connect().unload(workshop.mount->mount / "distant");
   const bool is_back = eventually([&] {
     const Footprint now(daemon, root);
-    return now.descriptors <= before.descriptors && now.mappings == before.mappings &&
-           (kIsSanitised || now.resident < before.resident + (16 << 20));
+    // What workers shared has no file, and stays.
+    return now.descriptors <= before.descriptors + daemon.stat("segments") &&
+           now.mappings == before.mappings &&
+           // Each of the allocator's arenas keeps up to 4 MiB, and gRPC its tables.
+           (kIsSanitised || now.resident < before.resident + (40 << 20));
   });
   fmt::print("before: {}\nafter:  {}\n", before.text(), Footprint(daemon, root).text());
+  daemon.connect().evict();
   require(is_back && daemon.stat("cached_bytes") == 0, "the daemon returns to where it began");
+  for (const char* kind :
+       {"segments", "indexes", "requests", "read_ahead", "buffers", "decoders"}) {
+    require(eventually([&] { return daemon.stat(fmt::format("ledger_{}_bytes", kind)) == 0; }),
+            fmt::format("the ledger has nothing left for {}", kind));
+  }
   require(daemon.stop() == 0, "the daemon stops cleanly");
 }
 

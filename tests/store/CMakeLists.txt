@@ -9,6 +9,7 @@ tensord_test(store
   derive_test.cc
   fill_test.cc
   kernel_test.cc
+  ledger_test.cc
   machine_test.cc
   pool_test.cc
   safetensors_test.cc)

@@ -16,8 +16,11 @@ namespace {
 
 using Fake = std::shared_ptr<FakeSnapshot>;
 
+/// With a ledger of its own, on a machine that has plenty.
 Cache cache_of(std::uint64_t budget) {
-  return Cache({budget, 1000, [] { return INT64_MAX; }, [](HolderId) { return "a test"; }});
+  static std::list<Ledger> ledgers;
+  ledgers.emplace_back([] { return MemoryState{1ULL << 40, 1ULL << 40}; }).set_budget(budget);
+  return {ledgers.back(), [](HolderId) { return "a test"; }};
 }
 
 bool is_right(const FakeSnapshot& snapshot, const Plan& plan, Bytes bytes) {
@@ -86,8 +89,8 @@ TEST_CASE("random gets, holds and evictions go as in a list of the recently used
       REQUIRE(snapshot->bytes_read - before == (is_hit ? 0 : page));
       if (action < 13) held[key] = lend(placement.segment->file(), 1);
     }
-    REQUIRE(cache.usage().bytes == cached.size() * page);
-    REQUIRE(cache.usage().held_bytes == held.size() * page);
+    REQUIRE(cache.counts().bytes == cached.size() * page);
+    REQUIRE(cache.census({}).held_bytes == held.size() * page);
   }
   CHECK(refusals > 10);
 }
@@ -130,7 +133,7 @@ TEST_CASE(
   for (auto& worker : workers) CHECK(worker.get() > 100);
   CHECK(checks > 70);
   cache.evict("");
-  CHECK(cache.usage().bytes == 0);
+  CHECK(cache.counts().bytes == 0);
 }
 
 TEST_CASE("a build that is under way is shared, overtaken by a small get, and taken over") {
@@ -153,7 +156,7 @@ TEST_CASE("a build that is under way is shared, overtaken by a small get, and ta
 
   get(cache, snapshot, {{"t2"}}, Use::lookup);
   auto second = std::async(std::launch::async, [&] { return get(cache, snapshot, all); });
-  REQUIRE(eventually([&] { return cache.usage().hits == 4; }));
+  REQUIRE(eventually([&] { return cache.counts().hits == 4; }));
   SUBCASE("the first caller stays") {
     may_go_on = true;
     CHECK(first.get()[0].segment == second.get()[0].segment);
@@ -172,10 +175,10 @@ TEST_CASE("only a run of gets builds neighbours, and no more of them than it has
   const auto snapshot = std::make_shared<FakeSnapshot>("a", Shape(1000, 64));
   snapshot->neighbour_bytes = 4096;
   for (int i = 0; i < 100; ++i) get(cache, snapshot, {{name_of(i)}}, Use::lookup);
-  CHECK(cache.usage().segments == 100);
+  CHECK(cache.counts().segments == 100);
   cache.evict("");
   for (int i = 0; i < 100; ++i) get(cache, snapshot, {{name_of(i)}}, Use::run);
-  CHECK(cache.usage().segments < 10);
+  CHECK(cache.counts().segments < 10);
   CHECK(snapshot->bytes_read <= (100 + 200) * 64);
 }
 

@@ -13,7 +13,9 @@ namespace {
 
 struct FakeCatalog {
   explicit FakeCatalog(std::size_t max_files = 1000)
-      : catalog(sources(), max_files, [this](const std::string& key) { gone.insert(key); }) {}
+      : catalog(
+            sources(), max_files, [this](const std::string& key) { gone.insert(key); },
+            [](HolderId) { return "a test"; }) {}
 
   std::vector<std::unique_ptr<Source>> sources() {
     std::vector<std::unique_ptr<Source>> all;

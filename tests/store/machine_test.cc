@@ -5,11 +5,13 @@
 
 namespace tensord::test {
 
-TEST_CASE("the budget is 80% of the lesser of RAM and a cgroup's limit, less shared memory") {
+TEST_CASE(
+    "the memory is the least of RAM and the limits of a cgroup, and page cache counts as free") {
   const TempDir root;
   write_file(root / "proc/meminfo",
              "MemTotal:  1000 kB\nMemAvailable: 900 kB\nShmem: 100 kB\nShmemHugePages: 7 kB\n");
-  CHECK(MemoryGauge(root.path()).read().default_budget() == 700 << 10);
+  write_file(root / "proc/self/status", "Name:\ttensord\nRssAnon:\t  12 kB\nVmPTE:\t 3 kB\n");
+  CHECK(MemoryGauge(root.path()).read().total == 1000 << 10);
 
   SUBCASE("cgroup v2, where the limit is an ancestor's") {
     write_file(root / "proc/self/cgroup", "0::/pod/container\n");
@@ -19,6 +21,13 @@ TEST_CASE("the budget is 80% of the lesser of RAM and a cgroup's limit, less sha
     write_file(root / "sys/fs/cgroup/pod/memory.stat",
                "shmem 30000\ninactive_file 50000\nactive_file 10000\n");
   }
+  SUBCASE("cgroup v2, where memory.high is the lower") {
+    write_file(root / "proc/self/cgroup", "0::/unit\n");
+    write_file(root / "sys/fs/cgroup/unit/memory.max", "900000\n");
+    write_file(root / "sys/fs/cgroup/unit/memory.high", "500000\n");
+    write_file(root / "sys/fs/cgroup/unit/memory.current", "300000\n");
+    write_file(root / "sys/fs/cgroup/unit/memory.stat", "active_file 60000\n");
+  }
   SUBCASE("cgroup v1, of which a container sees only its own") {
     write_file(root / "proc/self/cgroup", "5:cpu:/a\n4:memory:/docker/1\n0::/\n");
     write_file(root / "sys/fs/cgroup/memory/memory.limit_in_bytes", "500000\n");
@@ -27,9 +36,9 @@ TEST_CASE("the budget is 80% of the lesser of RAM and a cgroup's limit, less sha
                "shmem 1\ntotal_shmem 30000\ntotal_inactive_file 60000\n");
   }
   const MemoryState state = MemoryGauge(root.path()).read();
-  CHECK(state.default_budget() == 370'000);
+  CHECK(state.total == 500'000);
   CHECK(state.available == 260'000);
-  CHECK(state.spare() == 210'000);
+  CHECK(state.own == 15 << 10);
 }
 
 TEST_CASE("the cores are no more than the cgroup's quota, rounded up") {

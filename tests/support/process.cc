@@ -12,6 +12,7 @@
 #include <array>
 #include <filesystem>
 #include <fstream>
+#include <future>
 #include <sstream>
 #include <thread>
 
@@ -112,6 +113,12 @@ bool eventually(const std::function<bool()>& condition, std::chrono::seconds lim
   return true;
 }
 
+void at_once(int count, const std::function<void(int)>& work) {
+  std::vector<std::future<void>> threads(count);
+  for (int i = 0; i < count; ++i) threads[i] = std::async(std::launch::async, work, i);
+  for (auto& thread : threads) thread.get();
+}
+
 void require(bool condition, const std::string& what) {
   if (!condition) throw std::runtime_error("expected that " + what);
 }
@@ -125,6 +132,14 @@ std::uint64_t memory_of(pid_t pid, const std::string& field, const std::string& 
 
 std::size_t descriptors_of(pid_t pid) {
   return std::distance(std::filesystem::directory_iterator(fmt::format("/proc/{}/fd", pid)), {});
+}
+
+std::chrono::nanoseconds processor_time_of(pid_t pid) {
+  clockid_t clock{};
+  timespec time{};
+  require(clock_getcpuclockid(pid, &clock) == 0 && clock_gettime(clock, &time) == 0,
+          "the process has a clock");
+  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
 }
 
 std::size_t mappings_of(pid_t pid, const std::string& text) {

@@ -80,12 +80,18 @@ class Baton {
 bool eventually(const std::function<bool()>& condition,
                 std::chrono::seconds limit = std::chrono::seconds(30));
 
+/// Runs work(0) to work(count - 1), each on a thread, and throws the first failure.
+void at_once(int count, const std::function<void(int)>& work);
+
 /// For a child's body, where a test framework's checks would not be seen.
 void require(bool condition, const std::string& what);
 
 /// A line of /proc/PID/`file`, such as "VmRSS" in "status", in bytes.
 std::uint64_t memory_of(pid_t pid, const std::string& field, const std::string& file = "status");
 std::size_t descriptors_of(pid_t pid);
+
+/// What the process has had of the processor so far, its threads that have ended included.
+std::chrono::nanoseconds processor_time_of(pid_t pid);
 
 /// The lines of /proc/PID/maps that contain `text`.
 std::size_t mappings_of(pid_t pid, const std::string& text = "");

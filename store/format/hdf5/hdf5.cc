@@ -10,6 +10,7 @@
 #include "store/format/cursor.h"
 #include "store/format/hdf5/helper.h"
 #include "store/format/zip.h"
+#include "store/os/ledger.h"
 
 namespace tensord {
 namespace {
@@ -22,12 +23,12 @@ constexpr std::uint64_t kMaxListingBytes = 64 << 20;
 /// A dataset that only libhdf5 can read: chunked, compact, never written, or of an odd type.
 class HelperDataset : public Unpacker {
  public:
-  HelperDataset(int descriptor, const hdf5::Place& place, std::string path)
-      : descriptor_(descriptor), place_(place), path_(std::move(path)) {}
+  HelperDataset(int descriptor, const hdf5::Place& place, const hdf5::Dataset& dataset)
+      : descriptor_(descriptor), place_(place), path_(dataset.path), chunking_(dataset.chunking) {}
 
   void read(const Entry& entry, const Box& box, std::byte* out) const override {
     try {
-      hdf5::read_box(descriptor_, {place_, path_, box},
+      hdf5::read_box(descriptor_, {place_, path_, box}, chunking_,
                      {out, byte_size(entry.dtype, element_count(box))});
     } catch (const Error& error) {
       fail(error.code(), "{}: {}", quote(entry.name), error.what());
@@ -38,6 +39,7 @@ class HelperDataset : public Unpacker {
   int descriptor_;
   hdf5::Place place_;
   std::string path_;
+  hdf5::Chunking chunking_;
 };
 
 /// libhdf5 checks a chunk's checksum whenever it reads the chunk.
@@ -45,7 +47,9 @@ void read_through(const Entry& entry, const Poll& poll) {
   constexpr std::int64_t kStep = 1 << 20;
   const Selection whole(entry.shape, Slice{});
   const std::int64_t count = element_count(entry.shape);
-  std::vector<std::byte> buffer(byte_size(entry.dtype, std::min(kStep, count)));
+  const std::uint64_t bytes = byte_size(entry.dtype, std::min(kStep, count));
+  const Reservation reservation(Expense::buffers, bytes_amount(bytes));
+  std::vector<std::byte> buffer(bytes);
   for (std::int64_t first = 0; first < count; first += kStep) {
     poll();
     whole.for_each_box(first, std::min(kStep, count - first),
@@ -89,7 +93,7 @@ class Listing {
       if (dataset.offset || element_count(entry.shape) == 0) {
         file_.place(entry, dataset.offset.value_or(0));
       } else {
-        entry.unpacker = std::make_shared<HelperDataset>(descriptor_, place_, dataset.path);
+        entry.unpacker = std::make_shared<HelperDataset>(descriptor_, place_, dataset);
         if (dataset.has_checksums) {
           contents_.checks.emplace_back([entry](const Poll& poll) { read_through(entry, poll); });
         }

@@ -11,6 +11,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <csignal>
 #include <filesystem>
 
@@ -27,8 +28,10 @@ constexpr const char* kProgramVariable = "TENSORD_HDF5_HELPER";
 /// How long to wait for a reply. The helper limits its own processor time, so this matters only if
 /// it is stopped or waits on a disk.
 constexpr std::chrono::seconds kMaxSilence{120};
-/// The size under which an idle helper is put on the shelf, so that at most 16 are kept.
-constexpr std::uint64_t kHelperBytes = shelf::kCapacityBytes / 16;
+/// A helper with its file open, and the descriptors that starting and calling it take.
+constexpr Amount kHelperSize{8 << 20, 2};
+/// libhdf5's cache of metadata, which a listing fills, or the bookmarks in a deflated file.
+constexpr std::uint64_t kWalkBytes = 16 << 20;
 
 /// The folder of the executable or the shared library that this code is linked into.
 std::filesystem::path own_folder() {
@@ -93,14 +96,15 @@ pid_t spawn(const Fd& socket) {
 /// One running helper process, which ends with this object.
 class Helper {
  public:
-  Helper() {
+  explicit Helper(std::uint64_t work_bytes)
+      : reservation_(Expense::decoders, kHelperSize + bytes_amount(work_bytes)) {
     std::array<int, 2> ends{};
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
       fail_system("cannot start the HDF5 helper");
     }
     socket_ = Fd(ends[0]);
     const Fd theirs(ends[1]);
-    const timeval interval{1, 0};  // How often a receive looks at the clock.
+    const timeval interval{0, std::chrono::microseconds(kPollInterval).count()};
     if (setsockopt(socket_.get(), SOL_SOCKET, SO_RCVTIMEO, &interval, sizeof(interval)) != 0) {
       fail_system("cannot start the HDF5 helper");
     }
@@ -116,6 +120,14 @@ class Helper {
   bool has_gone() const {
     pollfd watched{socket_.get(), POLLIN, 0};
     return poll(&watched, 1, 0) != 0;
+  }
+
+  Amount size() const { return reservation_.amount(); }
+
+  /// How much it may take beyond itself. That only grows, since its heap may not shrink.
+  std::uint64_t work_bytes() const { return (size() - kHelperSize).bytes; }
+  bool try_to_allow(std::uint64_t bytes) {
+    return bytes <= work_bytes() || reservation_.try_grow(bytes_amount(bytes - work_bytes()));
   }
 
   void ask(Kind kind, const Query& query, int descriptor) {
@@ -134,11 +146,13 @@ class Helper {
     const auto limit = std::chrono::steady_clock::now() + kMaxSilence;
     try {
       return channel_->receive([&] {
+        poll_thread();
         if (std::chrono::steady_clock::now() >= limit) throw Disconnected("it is silent");
       });
     } catch (const Disconnected&) {
       lost();
-    } catch (const Error&) {
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::invalid_argument) throw;
       fail_nonsense();
     }
   }
@@ -171,40 +185,63 @@ class Helper {
     if (WTERMSIG(status) == SIGPROF) {
       fail(ErrorCode::limit, "libhdf5 passed its time limit on it. The file is probably damaged.");
     }
+    if (WTERMSIG(status) == SIGKILL) {
+      fail(ErrorCode::out_of_memory, "the HDF5 helper was killed, probably for lack of memory");
+    }
     fail(ErrorCode::bad_checkpoint, "libhdf5 crashed on it (signal {}). The file may be damaged.",
          WTERMSIG(status));
   }
 
+  Reservation reservation_;
   Fd socket_;
   std::optional<FrameChannel> channel_;
   pid_t pid_ = 0;
   pid_t parent_ = getpid();
 };
 
-/// Makes a call, and passes each reply to `visit`. Throws the error that the helper reports.
-void converse(Kind kind, const Query& query, int descriptor, const OnReply& visit) {
+std::shared_ptr<Helper> idle_helper() {
   auto helper = shelf::take<Helper>(kProgram);
-  if (!helper || helper->has_gone()) helper = std::make_shared<Helper>();
+  return helper && !helper->has_gone() ? helper : nullptr;
+}
+
+/// Makes a call, and passes each reply to `visit`. Throws the error that the helper reports.
+void converse(std::shared_ptr<Helper> helper, std::uint64_t work_bytes, Kind kind,
+              const Query& query, int descriptor, const OnReply& visit) {
+  if (query.place.is_deflated != 0) work_bytes += kWalkBytes;
+  // One that must wait for more memory first gives up what it has, or all might wait for each
+  // other.
+  if (helper && !helper->try_to_allow(work_bytes)) helper.reset();
+  if (!helper) helper = std::make_shared<Helper>(work_bytes);
   helper->ask(kind, query, descriptor);
   for (Frame frame; (frame = helper->next()).kind != Frame::Kind::end;) {
     if (frame.kind == Frame::Kind::error) fail(frame.error_code(), "{}", printable(frame.message));
     visit(static_cast<Kind>(frame.code), frame.message);
   }
-  shelf::put(kProgram, std::move(helper), kHelperBytes);
+  shelf::put(kProgram, helper, helper->size());
 }
 
 }  // namespace
 
 void list_file(int descriptor, const Place& place, const OnReply& visit) {
-  converse(Kind::list, {place}, descriptor, visit);
+  converse(idle_helper(), kWalkBytes, Kind::list, {place}, descriptor, visit);
 }
 
-void read_box(int descriptor, const Query& query, std::span<std::byte> out) {
-  converse(Kind::read, query, descriptor, [&](Kind kind, std::string_view payload) {
-    if (kind != Kind::data || payload.size() > out.size()) fail_nonsense();
-    std::ranges::copy(std::as_bytes(std::span(payload)), out.begin());
-    out = out.subspan(payload.size());
-  });
+void read_box(int descriptor, Query query, const Chunking& chunking, std::span<std::byte> out) {
+  // The reply is in the helper, in the socket and here.
+  const std::uint64_t reply_bytes = 3 * std::min<std::uint64_t>(out.size(), kMaxPayloadBytes);
+  std::shared_ptr<Helper> helper = idle_helper();
+  // A cache only saves time, so it takes no more than half of the memory that is free.
+  const std::uint64_t free =
+      ledger().room(Expense::read_ahead) + (helper ? helper->work_bytes() : 0);
+  query.cache_bytes =
+      std::min(chunking.row_bytes, std::max(chunking.chunk_bytes, std::bit_floor(free / 2)));
+  const std::uint64_t work_bytes = reply_bytes + chunking.memory_bytes(query.cache_bytes);
+  converse(std::move(helper), work_bytes, Kind::read, query, descriptor,
+           [&](Kind kind, std::string_view payload) {
+             if (kind != Kind::data || payload.size() > out.size()) fail_nonsense();
+             std::ranges::copy(std::as_bytes(std::span(payload)), out.begin());
+             out = out.subspan(payload.size());
+           });
   if (!out.empty()) fail_nonsense();
 }
 

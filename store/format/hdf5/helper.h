@@ -19,7 +19,7 @@ using OnReply = std::function<void(Kind kind, std::string_view payload)>;
 /// Calls `visit` with each `dataset`, `skipped` and `attribute` reply about the file.
 void list_file(int descriptor, const Place& place, const OnReply& visit);
 
-/// Fills `out` with a box of a dataset.
-void read_box(int descriptor, const Query& query, std::span<std::byte> out);
+/// Fills `out` with a box of a dataset. It chooses the size of the cache itself.
+void read_box(int descriptor, Query query, const Chunking& chunking, std::span<std::byte> out);
 
 }  // namespace tensord::hdf5

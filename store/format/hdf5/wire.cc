@@ -44,25 +44,33 @@ std::vector<Item> read_dimensions(Cursor& cursor) {
 }  // namespace
 
 std::string encode(const Query& query) {
-  return Writer().plain(query.place).sequence(query.path).sequence(query.box).bytes;
+  Writer out;
+  out.plain(query.place).sequence(query.path).sequence(query.box);
+  return out.plain(query.cache_bytes).bytes;
 }
 
 Query decode_query(std::string_view payload) {
   Cursor in = reader(payload);
-  return {in.read<Place>(), read_text(in), read_dimensions<Run>(in)};
+  return {in.read<Place>(), read_text(in), read_dimensions<Run>(in), in.read<std::uint64_t>()};
 }
 
 std::string encode(const Dataset& dataset) {
   Writer out;
   out.sequence(dataset.path).plain(dataset.dtype).sequence(dataset.shape);
-  out.plain(dataset.big_endian).plain(dataset.has_checksums);
+  out.plain(dataset.big_endian).plain(dataset.has_checksums).plain(dataset.chunking);
   return out.plain(dataset.offset.value_or(kNoOffset)).bytes;
 }
 
 Dataset decode_dataset(std::string_view payload) {
   Cursor in = reader(payload);
-  Dataset dataset{read_text(in), in.read<DType>(), read_dimensions<std::int64_t>(in),
-                  in.read<std::uint8_t>() != 0, in.read<std::uint8_t>() != 0};
+  Dataset dataset{read_text(in),
+                  in.read<DType>(),
+                  read_dimensions<std::int64_t>(in),
+                  in.read<std::uint8_t>() != 0,
+                  in.read<std::uint8_t>() != 0,
+                  in.read<Chunking>()};
+  check_limit(std::max(dataset.chunking.chunk_bytes, dataset.chunking.row_bytes), kMaxChunkBytes,
+              "bytes of chunks");
   if (const auto offset = in.read<std::uint64_t>(); offset != kNoOffset) dataset.offset = offset;
   if (dataset.dtype > DType::c128 || info(dataset.dtype).block_length > 1) {
     fail(ErrorCode::bad_checkpoint, "the HDF5 helper named a dtype that HDF5 does not have");

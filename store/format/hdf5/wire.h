@@ -14,8 +14,10 @@
 namespace tensord::hdf5 {
 
 /// The helper's one argument. It changes whenever anything in this file does.
-inline constexpr std::string_view kProtocolFlag = "--protocol=2";
+inline constexpr std::string_view kProtocolFlag = "--protocol=3";
 inline constexpr std::uint32_t kMaxPayloadBytes = 8 << 20;
+/// For a chunk, and for the cache of chunks.
+inline constexpr std::uint64_t kMaxChunkBytes = 1 << 30;
 
 /// The `code` of a frame: the first two are calls, and the rest are replies.
 enum class Kind : std::uint8_t { list, read, dataset, skipped, attribute, data };
@@ -35,6 +37,20 @@ struct Query {
   Place place;
   std::string path{};
   Box box{};
+  /// How much the helper may keep of the chunks that it has decoded.
+  std::uint64_t cache_bytes = 0;
+};
+
+struct Chunking {
+  /// Of one chunk, or 0 if the dataset has none.
+  std::uint64_t chunk_bytes = 0;
+  /// Of the chunks that one row crosses. With those in its cache, the helper decodes each once.
+  std::uint64_t row_bytes = 0;
+
+  /// The most that decoding takes. A filter holds its input, and an output that it doubles.
+  std::uint64_t memory_bytes(std::uint64_t cache_bytes) const {
+    return cache_bytes + 4 * chunk_bytes;
+  }
 };
 
 struct Dataset {
@@ -43,6 +59,7 @@ struct Dataset {
   Shape shape{};
   bool big_endian = false;
   bool has_checksums = false;
+  Chunking chunking{};
   /// Where the elements lie in the HDF5 file, if they are contiguous and need no conversion.
   std::optional<std::uint64_t> offset{};
 };

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ..stage import Stage
-from . import cached, calls, decoding, footprint, libraries, storage
+from . import cached, calls, crowds, decoding, footprint, libraries, storage
 
 USUAL = ["real", "llama", "small"]
 MIXTURES = ["mixtral", "qwen3_moe"]
@@ -33,6 +33,8 @@ CASES: dict[Case, list[str]] = {
     storage.hung: ["llama", "sharded"],
     calls.remote: [*USUAL, "tenfold"],
     calls.latency: ["small"],
+    crowds.busy: ["crowd"],
+    crowds.idle: ["1,000 files"],
     decoding.formats: ["real"],
     decoding.kernels: ["in cache", "out of cache"],
 }

@@ -12,8 +12,7 @@ namespace {
 
 using Sizes = std::array<hsize_t, H5S_MAX_RANK>;
 
-constexpr std::uint64_t kMaxChunkBytes = 1 << 30;
-constexpr std::uint64_t kMaxCacheBytes = 1 << 30;
+constexpr std::uint64_t kMostCached = 1 << 16;
 /// libhdf5 allocates some kilobytes for each chunk of a read.
 constexpr std::uint64_t kChunksAtOnce = 4096;
 
@@ -22,6 +21,30 @@ Shape chunk_of(hid_t creation) {
   Sizes sizes{};
   const int rank = checked(H5Pget_chunk(creation, sizes.size(), sizes.data()));
   return {sizes.begin(), sizes.begin() + std::min(rank, H5S_MAX_RANK)};
+}
+
+/// At most how many chunks `box` touches.
+std::uint64_t chunks_in(const Shape& chunk, const Box& box) {
+  std::uint64_t count = 1;
+  for (std::size_t dim = 0; dim < chunk.size(); ++dim) {
+    const Run run = box.at(dim);
+    const std::int64_t last = run.start + (run.count - 1) * run.step;
+    count *= std::min(run.count, last / chunk[dim] - run.start / chunk[dim] + 1);
+  }
+  return count;
+}
+
+Chunking chunking_of(const Shape& shape, const Shape& chunk, std::uint64_t element_bytes) {
+  if (chunk.empty()) return {};
+  Box row;
+  for (const std::int64_t size : shape) row.push_back({0, 1, size});
+  // Reading in order never returns to a chunk along leading dimensions in which chunks are one
+  // index thick.
+  for (std::size_t dim = 0; dim < chunk.size() && (dim == 0 || chunk[dim - 1] == 1); ++dim) {
+    row[dim].count = 1;
+  }
+  const std::uint64_t bytes = element_count(chunk) * element_bytes;
+  return {bytes, std::min(std::min(chunks_in(chunk, row), kMostCached) * bytes, kMaxChunkBytes)};
 }
 
 /// Throws if a filter is unavailable. Returns whether one is a checksum.
@@ -75,6 +98,7 @@ Dataset describe_dataset(hid_t dataset, std::string path) {
     fail(ErrorCode::bad_checkpoint, "its chunks, of {}, do not fit it", shape_text(chunk));
   }
   const std::uint64_t bytes = byte_size(about.dtype, about.shape);
+  about.chunking = chunking_of(about.shape, chunk, element_bytes);
   // One that was never written has no storage, and reads as its fill value.
   const hsize_t stored = layout == H5D_CONTIGUOUS ? H5Dget_storage_size(dataset) : 0;
   if (stored > 0 && !element.is_converted) {
@@ -84,25 +108,16 @@ Dataset describe_dataset(hid_t dataset, std::string path) {
   return about;
 }
 
-DatasetReader::DatasetReader(hid_t file, const std::string& path)
+DatasetReader::DatasetReader(hid_t file, const std::string& path, std::uint64_t cache_bytes)
     : dataset_(H5Dopen2(file, path.c_str(), H5P_DEFAULT)),
       about_(describe_dataset(dataset_, path)),
       element_(element_of(dataset_)),
       rank_(about_.shape.size() - element_.inner.size()),
       element_bytes_(H5Tget_size(element_.type)),
       chunk_(chunk_of(Handle(H5Dget_create_plist(dataset_)))),
-      chunk_bytes_(element_count(chunk_) * element_bytes_) {
+      cache_bytes_(cache_bytes) {
   if (chunk_.empty()) return;
-  Box row;
-  for (const std::int64_t size : about_.shape) row.push_back({0, 1, size});
-  // Reading in order never returns to a chunk along leading dimensions in which chunks are one
-  // index thick.
-  for (std::size_t dim = 0; dim < rank_ && (dim == 0 || chunk_[dim - 1] == 1); ++dim) {
-    row[dim].count = 1;
-  }
-  constexpr std::uint64_t kMostCached = 1 << 16;
-  const std::uint64_t cached = std::min(chunks_in(row), kMostCached);
-  cache_bytes_ = std::min(cached * chunk_bytes_, kMaxCacheBytes);
+  const std::uint64_t cached = std::min(cache_bytes / about_.chunking.chunk_bytes, kMostCached);
   // The cache is fixed when a dataset is first opened.
   const Handle access(H5Pcreate(H5P_DATASET_ACCESS));
   checked(H5Pset_chunk_cache(access, 8 * cached + 1, cache_bytes_, 0));
@@ -110,30 +125,18 @@ DatasetReader::DatasetReader(hid_t file, const std::string& path)
   dataset_ = Handle(H5Dopen2(file, path.c_str(), access));
 }
 
-// A filter holds its input, and an output that it grows by doubling.
-std::uint64_t DatasetReader::memory_bytes() const { return cache_bytes_ + 4 * chunk_bytes_; }
-
 std::uint64_t DatasetReader::work_bytes(const Box& box) const {
   constexpr std::uint64_t kChunkOverheadBytes = 4096;
-  return std::min<std::uint64_t>(chunks_in(box), 1 << 30) * (chunk_bytes_ + kChunkOverheadBytes) +
+  return std::min<std::uint64_t>(chunks_in(chunk_, box), 1 << 30) *
+             (about_.chunking.chunk_bytes + kChunkOverheadBytes) +
          byte_size(about_.dtype, element_count(box));
-}
-
-std::uint64_t DatasetReader::chunks_in(const Box& box) const {
-  std::uint64_t count = 1;
-  for (std::size_t dim = 0; dim < chunk_.size(); ++dim) {
-    const Run run = box.at(dim);
-    const std::int64_t last = run.start + (run.count - 1) * run.step;
-    count *= std::min(run.count, last / chunk_[dim] - run.start / chunk_[dim] + 1);
-  }
-  return count;
 }
 
 void DatasetReader::read(Box box, const std::function<void(Bytes)>& emit) {
   if (box.size() != about_.shape.size()) fail(ErrorCode::changed, "its shape has changed");
   const Box outer(box.begin(), box.begin() + rank_);
   if (std::uint64_t(element_count(outer)) <= kMaxPayloadBytes / element_bytes_ &&
-      chunks_in(box) <= kChunksAtOnce) {
+      chunks_in(chunk_, box) <= kChunksAtOnce) {
     return read_at_once(box, emit);
   }
   Run& run = *std::ranges::find_if(box, [](Run one) { return one.count > 1; });

@@ -104,8 +104,8 @@ class Server {
       });
     }
     std::optional<DatasetReader>& dataset = open_->dataset;
-    if (!dataset || dataset->path() != query.path) {
-      dataset.emplace(open_->file, query.path);
+    if (!dataset || !dataset->suits(query)) {
+      dataset.emplace(open_->file, query.path, query.cache_bytes);
       limit_memory(dataset->memory_bytes());
     }
     limit_time(seek_bytes + dataset->work_bytes(query.box));
