@@ -41,9 +41,12 @@ const std::vector<std::string>& Checkpoint::names(const CallOptions& call) const
     auto request = about<v1::ListTensorsRequest>(state_->opened);
     request.set_names_only(true);
     all.reserve(std::min<std::size_t>(state_->opened.tensors(), kMaxTensors));
-    state_->link->call<v1::ListTensorsReply>(Method::list_tensors, request, call, [&](auto& reply) {
-      for (std::string& name : *reply.mutable_names()) all.push_back(std::move(name));
-    });
+    state_->link->call<v1::ListTensorsReply>(
+        Method::list_tensors, request, call,
+        [&](auto& reply) {
+          for (std::string& name : *reply.mutable_names()) all.push_back(std::move(name));
+        },
+        [&] { all.clear(); });
   });
 }
 

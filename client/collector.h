@@ -20,6 +20,12 @@ class Collector {
     mapper_ != nullptr && !reply.has_bytes() ? map(reply, payload) : receive(reply, payload);
   }
 
+  /// Forgets the replies so far.
+  void restart() {
+    receiver_ = {};
+    tensors_.clear();
+  }
+
   std::vector<Tensor> finish();
 
  private:

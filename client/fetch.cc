@@ -10,14 +10,20 @@ namespace {
 /// Makes a Fetch call, and returns the entries that its filter matched but that cannot be served.
 std::vector<Skipped> call_fetch(
     Checkpoint::State& state, const v1::FetchRequest& request, const CallOptions& call,
-    const std::function<void(const v1::FetchReply&, const Payload&)>& take) {
+    const std::function<void(const v1::FetchReply&, const Payload&)>& take,
+    const Link::Restart& restart) {
   std::vector<Skipped> skipped;
   std::uint64_t daemon = 0;
   state.link->call_with_payload<v1::FetchReply>(
-      Method::fetch, request, call, [&](const auto& reply, const Payload& payload) {
+      Method::fetch, request, call,
+      [&](const auto& reply, const Payload& payload) {
         daemon = reply.daemon();
         for (const auto& entry : reply.skipped()) skipped.push_back({entry.name(), entry.reason()});
         take(reply, payload);
+      },
+      [&] {
+        skipped.clear();
+        restart();
       });
   if (request.version() == state.opened.version()) state.hold->renew_if_lost(daemon, call);
   return skipped;
@@ -37,7 +43,8 @@ std::vector<Tensor> fetch(Checkpoint::State& state, v1::FetchRequest& request,
   const bool is_alone = request.items_size() == 1;
   Collector collector(*state.link, {options.read_only, is_alone});
   const std::vector<Skipped> skipped =
-      call_fetch(state, request, options.call, std::bind_front(&Collector::take, &collector));
+      call_fetch(state, request, options.call, std::bind_front(&Collector::take, &collector),
+                 [&] { collector.restart(); });
   std::vector<Tensor> tensors = collector.finish();
   if (!request.has_filter() && std::ssize(tensors) != request.items_size()) {
     fail(ErrorCode::internal, "the daemon sent {} tensors of {}", tensors.size(),
@@ -100,23 +107,38 @@ void Checkpoint::stream(const Filter& filter, const StreamSink& sink,
   auto request = filtered(*state_, filter);
   request.set_stream(true);
   std::vector<TensorInfo> tensors;
-  bool has_started = false;
+  std::optional<std::vector<TensorInfo>> announced;
   const auto start = [&] {
-    if (!std::exchange(has_started, true)) sink.start(tensors);
+    if (!announced) sink.start(announced.emplace(tensors));
   };
   Receiver receiver;
-  const std::vector<Skipped> skipped =
-      call_fetch(*state_, request, call, [&](const auto& reply, const Payload& payload) {
+  // A version has the same bytes at any daemon, so after a restart those that the sink has are
+  // skipped.
+  std::uint64_t delivered = 0;
+  std::uint64_t received = 0;
+  const auto deliver = [&](std::size_t number, Bytes bytes) {
+    const std::uint64_t known = std::min<std::uint64_t>(delivered - received, bytes.size());
+    delivered = std::max(delivered, received += bytes.size());
+    if (known == bytes.size()) return;
+    start();
+    sink.data(number, bytes.subspan(known));
+  };
+  const auto restart = [&] {
+    receiver = {};
+    received = 0;
+    tensors.clear();
+  };
+  const std::vector<Skipped> skipped = call_fetch(
+      *state_, request, call,
+      [&](const auto& reply, const Payload& payload) {
         for (const auto& header : reply.tensors()) {
           const std::size_t number = tensors.size();
           receiver.expect(tensors.emplace_back(describe(header)).bytes(), 1,
-                          [&, number](Bytes bytes) {
-                            start();
-                            sink.data(number, bytes);
-                          });
+                          std::bind_front(deliver, number));
         }
         for (const Bytes bytes : payload.data) receiver.feed(bytes);
-      });
+      },
+      restart);
   receiver.finish();
   start();
   report(*state_, skipped, sink.on_skipped);
@@ -125,11 +147,13 @@ void Checkpoint::stream(const Filter& filter, const StreamSink& sink,
 std::uint64_t Checkpoint::warm(const Filter& filter, const ProgressCallback& progress,
                                const CallOptions& call) const {
   std::uint64_t total = 0;
-  state_->link->call<v1::Progress>(Method::warm, filtered(*state_, filter), call,
-                                   [&](const v1::Progress& reply) {
-                                     total = reply.total();
-                                     if (progress) progress(reply.done(), total);
-                                   });
+  state_->link->call<v1::Progress>(
+      Method::warm, filtered(*state_, filter), call,
+      [&](const v1::Progress& reply) {
+        total = reply.total();
+        if (progress) progress(reply.done(), total);
+      },
+      [] {});
   return total;
 }
 

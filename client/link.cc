@@ -15,6 +15,11 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
+/// How long a call waits by default for a daemon that was there.
+constexpr std::chrono::milliseconds kRestartTime{5000};
+/// A call that loses this many daemons may be what kills them.
+constexpr int kMaxInterruptions = 10;
+
 std::unique_ptr<Transport> make_transport(const ConnectOptions& options) {
   const std::string& endpoint = options.endpoint;
   if (endpoint.empty()) return make_local_transport("");
@@ -88,9 +93,9 @@ bool Link::shares_memory() { return session().transport->shares_memory(); }
 
 Mapper& Link::mapper() { return session().mapper; }
 
-void Link::retrying(const CallOptions& options, const OnReply& on_reply, const Attempt& attempt) {
-  const auto start = Clock::now();
-  auto hook_ran = start;
+void Link::retrying(const CallOptions& options, const Restart& restart, const OnReply& on_reply,
+                    const Attempt& attempt) {
+  auto hook_ran = Clock::now();
   const Poll poll = [&] {
     const auto now = Clock::now();
     if (options.stop.stop_requested()) fail(ErrorCode::cancelled, "the call was cancelled");
@@ -102,7 +107,6 @@ void Link::retrying(const CallOptions& options, const OnReply& on_reply, const A
       options.on_wait();
     }
   };
-  const auto wait = options_.wait.value_or(std::chrono::milliseconds(0));
   bool has_replied = false;
   const OnReply note_reply = [&](std::string_view message, const Payload& payload) {
     has_replied = true;
@@ -110,32 +114,51 @@ void Link::retrying(const CallOptions& options, const OnReply& on_reply, const A
   };
   // Every call is safe to repeat. There is always a second try, because the first may have used an
   // old connection to a daemon that has since restarted.
-  for (int tries = 1;; ++tries) {
+  auto failed_at = Clock::time_point::max();
+  for (int tries = 1, interruptions = 0;; ++tries) {
     poll();
     try {
-      return attempt(*session().transport, poll, note_reply);
-    } catch (const Disconnected&) {
-      if (has_replied || (tries > 1 && Clock::now() - start >= wait)) throw;
+      attempt(*session().transport, poll, note_reply);
+      missed_since_ = Clock::time_point::max();
+      return;
+    } catch (const Disconnected& error) {
+      if (has_replied && !restart) throw;
+      const auto now = Clock::now();
+      const bool was_interrupted =
+          has_replied || error.sign() == Disconnected::Sign::was_in_this_call;
+      if (was_interrupted && ++interruptions <= kMaxInterruptions) failed_at = now;
+      failed_at = std::min(failed_at, now);
+      auto answering = Clock::time_point::max();
+      missed_since_.compare_exchange_strong(answering, now);
+      const bool is_expected = was_interrupted || error.sign() != Disconnected::Sign::none ||
+                               missed_since_.load() > now - kRestartTime;
+      const auto wait =
+          options_.wait.value_or(is_expected ? kRestartTime : std::chrono::milliseconds(0));
+      if (tries > 1 && now - failed_at >= wait) throw;
     }
+    if (std::exchange(has_replied, false)) restart();
     if (tries > 1) std::this_thread::sleep_for(kPollInterval);
   }
 }
 
 void Link::exchange(Method method, const Message& request, const Fd* file,
-                    const CallOptions& options, const OnReply& on_reply) {
+                    const CallOptions& options, const Restart& restart, const OnReply& on_reply) {
   const std::string bytes = serialise(request);
-  retrying(options, on_reply, [&](Transport& transport, const Poll& poll, const OnReply& handle) {
-    transport.call(method, bytes, file, poll, handle);
-  });
+  retrying(options, restart, on_reply,
+           [&](Transport& transport, const Poll& poll, const OnReply& handle) {
+             transport.call(method, bytes, file, poll, handle);
+           });
 }
 
 std::vector<std::string> Link::list_checkpoints(const v1::ListCheckpointsRequest& request,
                                                 const CallOptions& options) {
   std::vector<std::string> names;
   call<v1::ListCheckpointsReply>(
-      Method::list_checkpoints, request, options, [&](const auto& reply) {
+      Method::list_checkpoints, request, options,
+      [&](const auto& reply) {
         names.insert(names.end(), reply.checkpoints().begin(), reply.checkpoints().end());
-      });
+      },
+      [&] { names.clear(); });
   return names;
 }
 
@@ -143,7 +166,8 @@ Listing Link::list_tensors(const v1::OpenReply& opened, const CallOptions& optio
   Listing all;
   all.tensors.reserve(std::min<std::size_t>(opened.tensors(), kMaxTensors));
   call<v1::ListTensorsReply>(
-      Method::list_tensors, about<v1::ListTensorsRequest>(opened), options, [&](const auto& reply) {
+      Method::list_tensors, about<v1::ListTensorsRequest>(opened), options,
+      [&](const auto& reply) {
         for (const auto& tensor : reply.tensors()) {
           all.tensors.push_back({tensor.name(),
                                  parse_dtype(tensor.dtype()),
@@ -153,17 +177,20 @@ Listing Link::list_tensors(const v1::OpenReply& opened, const CallOptions& optio
         for (const auto& entry : reply.skipped()) {
           all.skipped.push_back({entry.name(), entry.reason()});
         }
-      });
+      },
+      [&] { all = {}; });
   return all;
 }
 
 std::map<std::string, std::string> Link::metadata(const v1::OpenReply& opened,
                                                   const CallOptions& options) {
   std::map<std::string, std::string> all;
-  call<v1::MetadataReply>(Method::get_metadata, about<v1::CheckpointRef>(opened), options,
-                          [&](const auto& reply) {
-                            for (const auto& pair : reply.pairs()) all[pair.key()] += pair.value();
-                          });
+  call<v1::MetadataReply>(
+      Method::get_metadata, about<v1::CheckpointRef>(opened), options,
+      [&](const auto& reply) {
+        for (const auto& pair : reply.pairs()) all[pair.key()] += pair.value();
+      },
+      [&] { all.clear(); });
   return all;
 }
 
@@ -187,7 +214,7 @@ std::unique_ptr<Lease> Link::lease(v1::OpenRequest request, v1::OpenReply& reply
   const std::string bytes = serialise(request);
   std::unique_ptr<Lease> lease;
   retrying(
-      options, [&](std::string_view message, const Payload&) { parse(message, reply); },
+      options, [] {}, [&](std::string_view message, const Payload&) { parse(message, reply); },
       [&](Transport& transport, const Poll& poll, const OnReply& handle) {
         lease = transport.lease(bytes, poll, handle);
       });

@@ -32,6 +32,10 @@ class Link {
  public:
   using Message = google::protobuf::MessageLite;
 
+  /// Undoes what the replies so far have done, because the daemon has gone and the call will be
+  /// made again. A call that has none fails if that happens after its first reply.
+  using Restart = std::function<void()>;
+
   /// Checks the options, and connects to nothing yet.
   explicit Link(ConnectOptions options);
   Link(const Link&) = delete;
@@ -44,26 +48,29 @@ class Link {
 
   template <typename Reply, typename Handle>
   void call_with_payload(Method method, const Message& request, const CallOptions& options,
-                         const Handle& handle, const Fd* file = nullptr) {
+                         const Handle& handle, const Restart& restart, const Fd* file = nullptr) {
     Reply reply;
-    exchange(method, request, file, options, [&](std::string_view message, const Payload& payload) {
-      parse(message, reply);
-      handle(reply, payload);
-    });
+    exchange(method, request, file, options, restart,
+             [&](std::string_view message, const Payload& payload) {
+               parse(message, reply);
+               handle(reply, payload);
+             });
   }
 
   template <typename Reply, typename Handle>
-  void call(Method method, const Message& request, const CallOptions& options,
-            const Handle& handle) {
-    call_with_payload<Reply>(method, request, options,
-                             [&](Reply& reply, const Payload& /*payload*/) { handle(reply); });
+  void call(Method method, const Message& request, const CallOptions& options, const Handle& handle,
+            const Restart& restart) {
+    call_with_payload<Reply>(
+        method, request, options, [&](Reply& reply, const Payload& /*payload*/) { handle(reply); },
+        restart);
   }
 
   /// For a call with one reply.
   template <typename Reply>
   Reply ask(Method method, const Message& request, const CallOptions& options) {
     Reply answer;
-    call<Reply>(method, request, options, [&](Reply& reply) { answer = std::move(reply); });
+    call<Reply>(
+        method, request, options, [&](Reply& reply) { answer = std::move(reply); }, [] {});
     return answer;
   }
 
@@ -86,11 +93,16 @@ class Link {
 
   Session& session();
   void exchange(Method method, const Message& request, const Fd* file, const CallOptions& options,
-                const OnReply& on_reply);
-  void retrying(const CallOptions& options, const OnReply& on_reply, const Attempt& attempt);
+                const Restart& restart, const OnReply& on_reply);
+  void retrying(const CallOptions& options, const Restart& restart, const OnReply& on_reply,
+                const Attempt& attempt);
 
   const ConnectOptions options_;
   std::atomic<Session*> session_ = nullptr;
+  /// When the daemon was first missed. The end of time while it answers, and the start if it never
+  /// has.
+  std::atomic<std::chrono::steady_clock::time_point> missed_since_ =
+      std::chrono::steady_clock::time_point::min();
 };
 
 }  // namespace tensord

@@ -22,8 +22,9 @@ constexpr std::uint64_t kUploadBytes = 64 << 20;
 std::vector<Tensor> call_share(Link& link, const v1::ShareRequest& request, const Fd* file,
                                const BatchOptions& options) {
   Collector collector(link, {options.read_only});
-  link.call_with_payload<v1::FetchReply>(Method::share, request, options.call,
-                                         std::bind_front(&Collector::take, &collector), file);
+  link.call_with_payload<v1::FetchReply>(
+      Method::share, request, options.call, std::bind_front(&Collector::take, &collector),
+      [&] { collector.restart(); }, file);
   std::vector<Tensor> blocks = collector.finish();
   if (std::ssize(blocks) != request.sizes_size()) {
     fail(ErrorCode::internal, "the daemon placed {} tensors of {}", blocks.size(),

@@ -1,6 +1,7 @@
 #include "proto/address.h"
 
 #include <arpa/inet.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -62,6 +63,21 @@ sockaddr_un socket_address(const std::filesystem::path& path) {
   return address;
 }
 
+int connect_socket(const Fd& socket, const std::filesystem::path& path, const Poll& poll) {
+  const timeval interval{0, std::chrono::microseconds(kPollInterval).count()};
+  for (const int timeout : {SO_RCVTIMEO, SO_SNDTIMEO}) {
+    if (setsockopt(socket.get(), SOL_SOCKET, timeout, &interval, sizeof(interval)) != 0) {
+      fail_system("cannot set a timeout on the socket");
+    }
+  }
+  const sockaddr_un address = socket_address(path);
+  while (connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) != 0) {
+    if (errno != EAGAIN && errno != EINTR) return errno;
+    poll();
+  }
+  return 0;
+}
+
 HostPort HostPort::parse(const std::string& text) {
   const std::size_t colon = text.rfind(':');
   if (colon != std::string::npos && colon > 0) {
@@ -79,6 +95,17 @@ bool HostPort::is_loopback() const {
   in_addr address{};
   return lower_case(host) == "localhost" || host == "[::1]" ||
          (inet_pton(AF_INET, host.c_str(), &address) == 1 && ntohl(address.s_addr) >> 24 == 127);
+}
+
+std::pair<std::string, std::optional<DType>> split_dtype(const std::string& text) {
+  if (const std::size_t colon = text.rfind(':'); colon != std::string::npos) {
+    try {
+      return {text.substr(0, colon), parse_dtype(text.substr(colon + 1))};
+    } catch (const Error&) {
+      // The colon is part of the path.
+    }
+  }
+  return {text, std::nullopt};
 }
 
 std::string read_token(const std::string& path) {

@@ -1,11 +1,17 @@
-// Socket paths, network addresses and token files, as both the daemon and its clients read them.
+// Socket paths, network addresses, token files and "CKPT:DTYPE", as both the daemon and its clients
+// read them.
 #pragma once
 
 #include <sys/un.h>
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
+
+#include "store/base/wait.h"
+#include "store/os/fd.h"
+#include "tensord/dtype.h"
 
 namespace tensord {
 
@@ -24,6 +30,16 @@ std::filesystem::path claim_socket_folder(const std::vector<std::filesystem::pat
 /// Throws if the path is too long for a socket.
 sockaddr_un socket_address(const std::filesystem::path& path);
 
+/// Connects a Unix socket, whose sends and receives from then on return each kPollInterval. Returns
+/// errno, or 0.
+int connect_socket(const Fd& socket, const std::filesystem::path& path, const Poll& poll);
+
+/// The file beside a socket that its daemon locks. The daemon touches it every few seconds and at
+/// its stop, which is how a client knows that one was there a moment ago.
+inline std::string lock_path(const std::filesystem::path& socket) {
+  return socket.native() + ".lock";
+}
+
 struct HostPort {
   std::string host;
   int port = 0;
@@ -33,6 +49,9 @@ struct HostPort {
 
   bool is_loopback() const;
 };
+
+/// Reads "CKPT" or "CKPT:DTYPE". A colon with no dtype after it is part of the name.
+std::pair<std::string, std::optional<DType>> split_dtype(const std::string& text);
 
 /// The token in a file, without the white space or byte-order mark that an editor leaves.
 std::string read_token(const std::string& path);

@@ -15,13 +15,15 @@ namespace tensord {
 enum class Method : std::uint8_t {
   // clang-format off
   get, fetch, open, list_tensors, get_metadata, warm, verify, list_checkpoints, list_files,
-  get_stats, ping, load, unload, evict, list_clients, digest, share,
+  get_stats, ping, load, unload, evict, list_clients, digest, share, pin, unpin, reload,
   // clang-format on
 };
 
 inline constexpr auto kMethodNames = std::to_array<std::string_view>(
-    {"Get", "Fetch", "Open", "ListTensors", "GetMetadata", "Warm", "Verify", "ListCheckpoints",
-     "ListFiles", "GetStats", "Ping", "Load", "Unload", "Evict", "ListClients", "Digest", "Share"});
+    {"Get",    "Fetch",           "Open",        "ListTensors", "GetMetadata", "Warm",
+     "Verify", "ListCheckpoints", "ListFiles",   "GetStats",    "Ping",        "Load",
+     "Unload", "Evict",           "ListClients", "Digest",      "Share",       "Pin",
+     "Unpin",  "Reload"});
 
 inline std::string_view to_string(Method method) {
   return kMethodNames.at(static_cast<std::size_t>(method));

@@ -3,6 +3,8 @@ find_package(tomlplusplus REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 find_library(GRPC_REFLECTION grpc++_reflection HINTS ${grpc_LIBRARY_DIRS} REQUIRED)
 
+add_subdirectory(socket)
+add_subdirectory(keeper)
 add_subdirectory(upstream)
 
 add_custom_command(
@@ -14,6 +16,7 @@ add_executable(tensord
   ${CMAKE_CURRENT_BINARY_DIR}/health.pb.cc
   acceptor.cc
   config.cc
+  credentials.cc
   daemon.cc
   grpc_calls.cc
   grpc_opens.cc
@@ -24,13 +27,12 @@ add_executable(tensord
   log.cc
   main.cc
   metrics.cc
-  notify.cc
-  socket_file.cc
-  tls.cc)
+  preload.cc
+  settings.cc)
 tensord_headers(tensord)
 target_compile_definitions(tensord PRIVATE TENSORD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(tensord PRIVATE
-  tensord_upstream Boost::headers CLI11::CLI11 nlohmann_json::nlohmann_json OpenSSL::SSL
+  tensord_keeping tensord_upstream Boost::headers CLI11::CLI11 nlohmann_json::nlohmann_json OpenSSL::SSL
   ${GRPC_REFLECTION} PkgConfig::grpc prometheus-cpp::pull spdlog::spdlog
   tomlplusplus::tomlplusplus)
 # These run once, at the start, and take long to optimise.

@@ -37,17 +37,6 @@ std::uint64_t parse_size(const std::string& text) {
   return static_cast<std::uint64_t>(number * factor);
 }
 
-Preload parse_preload(const std::string& text) {
-  if (const std::size_t colon = text.rfind(':'); colon != std::string::npos) {
-    try {
-      return {text.substr(0, colon), parse_dtype(text.substr(colon + 1))};
-    } catch (const Error&) {
-      // The colon is part of the path.
-    }
-  }
-  return {text, std::nullopt};
-}
-
 std::string scalar_text(const toml::node& node, const std::string& where) {
   if (const auto* text = node.as_string()) return text->get();
   if (const auto* number = node.as_integer()) return std::to_string(number->get());
@@ -97,6 +86,9 @@ void check(const Config& config) {
       !config.on_demand || (config.roots.empty() && config.group.empty() && config.listen.empty()),
       "--on-demand serves every file to this user alone, so it takes no roots, --group or "
       "--listen");
+  require(config.keeper.empty() || config.keeper != config.socket,
+          "--keeper and --socket must be two different sockets");
+  if (!config.keeper.empty()) socket_address(config.keeper);
   require(config.on_demand || !config.roots.empty() || !config.upstream.endpoint.empty(),
           "name a file or a folder to serve, or an --upstream");
   for (const std::string& address : {config.listen, config.metrics, config.health}) {
@@ -118,17 +110,22 @@ void check(const Config& config) {
           "a token travels off loopback only under TLS: add --tls-cert and --tls-key");
 }
 
-}  // namespace
+Pin parse_pin(const std::string& text) {
+  auto [checkpoint, dtype] = split_dtype(text);
+  return {as_utf8(checkpoint), dtype};
+}
 
-Config parse_command_line(int argc, char** argv) {
+/// `app` must be blank, and is of no use afterwards but to report a ParseError.
+Config parse(CLI::App& app, const std::vector<std::string>& arguments) {
   Config config;
+  config.arguments = arguments;
   std::vector<std::string> roots;
   std::vector<std::string> direct;
   std::vector<std::string> preloads;
+  std::vector<std::string> pins;
   std::string cache_size;
   std::string file;
 
-  CLI::App app("Serves model checkpoints to many workers from one copy in memory.", "tensord");
   app.get_formatter()->column_width(32);
   app.footer(kExamples);
   app.set_version_flag("--version", "tensord " TENSORD_VERSION);
@@ -142,6 +139,8 @@ Config parse_command_line(int argc, char** argv) {
   add("--group", config.group, "NAME", "A group whose members may use the socket too");
   add("--cache-size", cache_size, "SIZE", "The budget, such as 8GiB (default: 80% of memory)");
   add("--preload", preloads, "CKPT[:DTYPE]", "Build a checkpoint's tensors before serving");
+  add("--pin", pins, "CKPT[:DTYPE]", "Build them and never evict them, whatever the version");
+  add("--keeper", config.keeper, "FILE", "The socket of a tensord-keeper, to outlive restarts");
   add("--max-idle-files", config.max_idle_files, "N", "Unused files to keep mapped (default: 1024)")
       ->check(CLI::Range(0, 30'000));
   add("--max-connections", config.max_connections, "N",
@@ -174,27 +173,46 @@ Config parse_command_line(int argc, char** argv) {
 
   app.option_defaults()->group("Monitoring");
   add("--metrics", config.metrics, "HOST:PORT", "Serve Prometheus metrics at /metrics");
+  add("--metrics-checkpoints", config.metrics_checkpoints, "N",
+      "Give the N largest checkpoints metrics, which show their names")
+      ->check(CLI::Range(0, 1000));
   add("--health", config.health, "HOST:PORT", "Serve gRPC health checks alone, in plain text");
   add("--log-level", config.log_level, "LEVEL", "debug, info (the default), warn or error")
       ->transform(CLI::IsMember({"debug", "info", "warn", "error"}, CLI::ignore_case));
   add("--log-format", config.log_format, "FORMAT", "text (the default) or json")
       ->transform(CLI::IsMember({"text", "json"}, CLI::ignore_case));
 
+  app.parse(std::vector(arguments.rbegin(), arguments.rend()));
+  if (!file.empty()) apply_file(app, file);
+  for (const std::string& path : roots) config.roots.push_back({path, false});
+  for (const std::string& path : direct) config.roots.push_back({path, true});
+  std::ranges::transform(preloads, std::back_inserter(config.preloads), parse_pin);
+  std::ranges::transform(pins, std::back_inserter(config.pins), parse_pin);
+  if (!cache_size.empty()) config.cache_size = parse_size(cache_size);
+  for (const CLI::Option* option : app.get_options()) {
+    config.given[option->get_single_name()] = option->results();
+  }
+  check(config);
+  return config;
+}
+
+}  // namespace
+
+Config parse_command_line(int argc, char** argv) {
+  CLI::App app("Serves model checkpoints to many workers from one copy in memory.", "tensord");
   try {
-    app.parse(argc, argv);
-    if (!file.empty()) apply_file(app, file);
-    for (const std::string& path : roots) config.roots.push_back({path, false});
-    for (const std::string& path : direct) config.roots.push_back({path, true});
-    for (const std::string& text : preloads) config.preloads.push_back(parse_preload(text));
-    if (!cache_size.empty()) config.cache_size = parse_size(cache_size);
-    check(config);
+    return parse(app, {argv + 1, argv + argc});
   } catch (const CLI::ParseError& error) {
     std::exit(app.exit(error) == 0 ? 0 : 2);
   } catch (const Error& error) {
     fmt::print(stderr, "tensord: {}\n", error.what());
     std::exit(2);
   }
-  return config;
+}
+
+Config read_again(const Config& config) {
+  CLI::App app;
+  return parse(app, config.arguments);
 }
 
 }  // namespace tensord

@@ -1,5 +1,6 @@
 #include "server/daemon.h"
 
+#include <fcntl.h>
 #include <malloc.h>
 
 #include <boost/asio/io_context.hpp>
@@ -10,11 +11,13 @@
 #include <thread>
 
 #include "server/grpc_server.h"
+#include "server/keeper/remote_depot.h"
 #include "server/local_server.h"
 #include "server/log.h"
 #include "server/metrics.h"
-#include "server/notify.h"
-#include "server/socket_file.h"
+#include "server/preload.h"
+#include "server/settings.h"
+#include "server/socket/socket_file.h"
 #include "server/upstream/upstream.h"
 #include "store/base/fail.h"
 #include "store/base/text.h"
@@ -40,6 +43,9 @@ void prepare_process() {
   if (!raise_descriptor_limit()) {
     log(Level::warn, fmt::format("cannot raise the limit of {} descriptors", descriptor_limit()));
   }
+  // Once there are threads, each doubling of the descriptor table stalls them all for milliseconds.
+  const Fd highest(fcntl(STDERR_FILENO, F_DUPFD_CLOEXEC,
+                         static_cast<int>(std::min<std::uint64_t>(descriptor_limit(), 32768)) - 1));
   std::signal(SIGPIPE, SIG_IGN);
   // Stream buffers are reused from the heap instead of being mapped and faulted in each time.
   mallopt(M_MMAP_THRESHOLD, 4 << 20);
@@ -50,23 +56,22 @@ void prepare_process() {
   mallopt(M_MXFAST, 0);
 }
 
-StoreOptions store_options(const Config& config) {
-  StoreOptions options{{}, config.max_idle_files};
-  if (!config.roots.empty()) {
-    options.sources.push_back(std::make_unique<FileSource>(
-        Roots(config.roots, [](const std::string& message) { log(Level::warn, message); })));
-  }
-  if (config.on_demand)
-    options.sources.push_back(std::make_unique<FileSource>(Roots::everything()));
-  if (!config.upstream.endpoint.empty()) {
-    options.sources.push_back(
-        make_upstream(config.upstream, std::chrono::seconds(config.upstream_timeout_seconds)));
-  }
-  return options;
+/// Null if there is nowhere to deposit.
+std::shared_ptr<RemoteDepot> depot_of(const Config& config) {
+  // A daemon on demand may have inherited the variable of its first worker's service.
+  if (config.keeper.empty() && (config.on_demand || !connect_to_systemd())) return nullptr;
+  const std::string other =
+      config.keeper.empty() ? "systemd" : "the keeper at " + quote(config.keeper);
+  return std::make_shared<RemoteDepot>(config.keeper, [other](const std::string& trouble) {
+    if (trouble.empty()) return log(Level::info, other + " has the cache again");
+    log(Level::warn,
+        fmt::format("a restart would lose the cache until {} is back: {}", other, trouble));
+  });
 }
 
 Level level_of(const Outcome& outcome) {
-  const bool is_admin = outcome.method >= Method::load && outcome.method <= Method::list_clients;
+  const bool is_admin = outcome.method >= Method::load && outcome.method != Method::digest &&
+                        outcome.method != Method::share;
   if (!outcome.error) return is_admin ? Level::info : Level::debug;
   switch (outcome.error->code()) {
     case ErrorCode::cancelled:
@@ -79,12 +84,26 @@ Level level_of(const Outcome& outcome) {
   }
 }
 
-/// Returns false if it was stopped.
-bool pause(const std::stop_token& stop, std::chrono::seconds time) {
+Poll poll_for(const std::stop_token& stop) {
+  return [stop] {
+    if (stop.stop_requested()) fail(ErrorCode::cancelled, "the daemon is stopping");
+  };
+}
+
+/// Runs `round` now and after each `pause`, until the stop. One that fails is made good by the
+/// next.
+void repeat(const std::stop_token& stop, std::chrono::milliseconds pause,
+            const std::function<void()>& round) {
   std::mutex mutex;
   std::unique_lock lock(mutex);
-  return !std::condition_variable_any().wait_for(lock, stop, time,
-                                                 [&] { return stop.stop_requested(); });
+  do {
+    try {
+      round();
+    } catch (const std::exception& error) {
+      log(Level::debug, error.what());
+    }
+  } while (!std::condition_variable_any().wait_for(lock, stop, pause,
+                                                   [&] { return stop.stop_requested(); }));
 }
 
 class Daemon {
@@ -92,37 +111,82 @@ class Daemon {
   explicit Daemon(const Config& config)
       : config_(config),
         group_(config.group.empty() ? std::nullopt : std::optional(find_group(config.group))),
-        service_(store_options(config), [this](const Outcome& outcome) { observe(outcome); }),
-        socket_file_(std::in_place, config.socket, group_) {
-    if (!config.metrics.empty()) metrics_.emplace(config.metrics, service_);
+        depot_(depot_of(config)),
+        credentials_(Secrets::read(config)),
+        service_(store_options(), [this](const Outcome& outcome) { observe(outcome); }),
+        socket_file_(std::in_place, config.socket, group_),
+        settings_(config, service_, files_, credentials_) {
+    service_.on_reload = [this] { return settings_.reload(); };
+    if (!config.metrics.empty())
+      metrics_.emplace(config.metrics, service_, config.metrics_checkpoints);
     if (!config.health.empty()) ports_.emplace_back(loop_.get_executor(), config.health);
-    if (!config.listen.empty()) ports_.emplace_back(loop_.get_executor(), config, service_);
+    if (!config.listen.empty())
+      ports_.emplace_back(loop_.get_executor(), config, credentials_, service_);
   }
 
-  void run() {
-    signals_.async_wait([this](boost::system::error_code, int) { loop_.stop(); });
-    // Preloading can take minutes, during which signals and health checks are answered.
-    const std::jthread starter([this](const std::stop_token& stop) {
-      try {
-        std::vector<Preload> waiting = config_.preloads;
-        preload(waiting, stop, /*is_first=*/true);
-        asio::post(loop_, [this] { open_doors(); });
-        while (!waiting.empty() && pause(stop, 1s)) preload(waiting, stop, /*is_first=*/false);
-      } catch (const std::exception&) {
-        asio::post(loop_, [error = current_error()] { throw error; });
-      }
+  void run(std::vector<NamedFile> from_systemd) {
+    std::list<std::jthread> threads;
+    // However this ends, the next daemon gets the cache as it is now.
+    const AtExit stop([&] {
+      if (depot_) depot_->close();
+      socket_file_.reset();
+      for (std::jthread& thread : threads) thread.request_stop();
+      static int status = 0;
+      status = std::uncaught_exceptions();
+      std::signal(SIGALRM, [](int) { _exit(status); });
+      alarm(kGraceSeconds);
     });
+    if (depot_) inherit(std::move(from_systemd));
+    await_signal();
+    threads.push_back(start(std::bind_front(&Daemon::build, this)));
+    threads.push_back(
+        start([this](const auto& token) { service_.inheritance().confirm(poll_for(token)); }));
+    if (depot_) {
+      threads.push_back(
+          start([this](const auto& token) { repeat(token, 500ms, [&] { depot_->mend(); }); }));
+    }
+    if (!config_.listen.empty()) {
+      threads.push_back(start(
+          [this](const auto& token) { repeat(token, 2s, [&] { settings_.renew_secrets(); }); }));
+    }
     tend(0);
     loop_.run();
-
     log(Level::info, "stopping; workers keep the tensors that they have");
     notify_systemd("STOPPING=1");
-    socket_file_.reset();
-    std::signal(SIGALRM, [](int) { _exit(0); });
-    alarm(kGraceSeconds);
   }
 
  private:
+  StoreOptions store_options() {
+    StoreOptions options{{}, config_.max_idle_files, depot_};
+    auto files =
+        std::make_unique<FileSource>(config_.on_demand ? Roots::everything() : roots_of(config_));
+    if (!config_.on_demand) files_ = files.get();
+    options.sources.push_back(std::move(files));
+    if (!config_.upstream.endpoint.empty()) {
+      options.sources.push_back(make_upstream(
+          config_.upstream, std::chrono::seconds(config_.upstream_timeout_seconds),
+          [this](const std::string& key) { return service_.store().cache.has_results(key); }));
+    }
+    return options;
+  }
+
+  void inherit(std::vector<NamedFile> from_systemd) {
+    std::vector<Deposited> files = depot_->collect(std::move(from_systemd));
+    const std::size_t dropped = service_.inheritance().adopt(std::move(files));
+    service_.pins().configure(config_.pins);
+    const CacheCounts counts = service_.store().cache.counts();
+    has_inherited_ = counts.adoptions > 0;
+    if (has_inherited_) {
+      log(Level::info, fmt::format("adopted {} segments, {}", with_commas(counts.adoptions),
+                                   human_bytes(counts.bytes)));
+    }
+    if (dropped > 0) {
+      log(Level::warn, fmt::format("dropped {} of the kept files: they are damaged, of an unknown "
+                                   "version, or past the limit on descriptors",
+                                   with_commas(dropped)));
+    }
+  }
+
   void observe(const Outcome& outcome) {
     has_worked_ = true;
     const Level level = level_of(outcome);
@@ -134,35 +198,60 @@ class Daemon {
                                                        outcome.time / 1us)));
   }
 
-  /// Leaves in `waiting` those that would fit, if others did not have the memory now. Workers that
-  /// hold an earlier daemon's tensors are no reason to exit, and be started again and again.
-  void preload(std::vector<Preload>& waiting, const std::stop_token& stop, bool is_first) {
-    const Poll poll = [&] {
-      if (stop.stop_requested()) fail(ErrorCode::cancelled, "the daemon is stopping");
+  void follow_pins(const Poll& poll) {
+    const auto report = [](const Pin& pin, const std::string& news, bool is_trouble) {
+      log(is_trouble ? Level::warn : Level::info,
+          fmt::format("{} {}: {}", is_trouble ? "cannot pin" : "pinned", quote(pin.checkpoint),
+                      news));
     };
-    std::uint64_t total = 0;
-    std::erase_if(waiting, [&](const Preload& each) {
-      std::uint64_t bytes = 0;
+    if (service_.pins().follow(poll, report)) service_.inheritance().record_names();
+  }
+
+  /// Builds what the config names, and from then on keeps it built. That can take minutes, during
+  /// which signals and health checks are answered.
+  void build(const std::stop_token& stop) {
+    const Poll poll = poll_for(stop);
+    std::vector<Pin> waiting = config_.preloads;
+    // If an earlier daemon has left something, its workers are waiting for this one.
+    if (!has_inherited_) {
+      preload(service_, waiting, poll, /*is_strict=*/true);
+      follow_pins(poll);
+    }
+    asio::post(loop_, [this] { open_doors(); });
+    repeat(stop, 2s, [&] {
+      follow_pins(poll);
+      preload(service_, waiting, poll, /*is_strict=*/false);
+    });
+  }
+
+  /// Runs `work` on a thread of its own. If it fails, so does the daemon.
+  std::jthread start(const std::function<void(const std::stop_token&)>& work) {
+    return std::jthread([this, work](const std::stop_token& stop) {
       try {
-        service_.preload(each.checkpoint, each.dtype, poll, [&](std::uint64_t size) {
-          bytes = size;
-          if ((total += size) <= ledger().largest_budget()) return;
-          fail(ErrorCode::invalid_argument,
-               "the checkpoints to --preload need {} or more, but the budget is {}. Raise "
-               "--cache-size.",
-               human_bytes(total), human_bytes(ledger().largest_budget()));
-        });
-      } catch (const Error& error) {
-        const bool may_fit = error.code() == ErrorCode::out_of_memory;
-        if (is_first && !may_fit) throw;
-        if (is_first || !may_fit) {
-          log(Level::warn, fmt::format("cannot preload {}{}: {}", quote(each.checkpoint),
-                                       may_fit ? " until memory is free" : "", error.what()));
-        }
-        return !may_fit;
+        work(stop);
+      } catch (const std::exception&) {
+        asio::post(loop_, [error = current_error()] { throw error; });
       }
-      log(Level::info, fmt::format("preloaded {}: {}", quote(each.checkpoint), human_bytes(bytes)));
-      return true;
+    });
+  }
+
+  /// Runs `work`, which may wait on a disk, beside the event loop.
+  void hand_off(const std::function<void()>& work) {
+    errands_.remove_if([](auto& each) { return each.wait_for(0s) == std::future_status::ready; });
+    errands_.push_back(std::async(std::launch::async, work));
+  }
+
+  void await_signal() {
+    signals_.async_wait([this](boost::system::error_code /*error*/, int number) {
+      if (number != SIGHUP) return loop_.stop();
+      await_signal();
+      hand_off([this] {
+        try {
+          settings_.reload();
+        } catch (const Error& error) {
+          log(Level::error, error.what());
+        }
+      });
     });
   }
 
@@ -193,14 +282,12 @@ class Daemon {
     try {
       service_.store().cache.trim();
       ledger().relieve();
+      if (rounds_to_sweep % kTrimsPerSweep == 0) socket_file_->show_life();
       if (rounds_to_sweep <= 0) {
         rounds_to_sweep = kTrimsPerSweep +
                           static_cast<int>(service_.store().catalog.size()) / kCheckpointsPerTrim;
         for (GrpcServer& port : ports_) port.tidy();
-        sweeps_.remove_if(
-            [](auto& sweep) { return sweep.wait_for(0s) == std::future_status::ready; });
-        sweeps_.push_back(
-            std::async(std::launch::async, [this] { service_.store().catalog.sweep(); }));
+        hand_off([this] { service_.store().catalog.sweep(); });
         // The heap is trimmed once a burst of work has ended.
         const bool is_busy = has_worked_.exchange(false);
         if (std::exchange(was_busy_, is_busy) && !is_busy) malloc_trim(0);
@@ -218,17 +305,22 @@ class Daemon {
   const Config& config_;
   const std::optional<gid_t> group_;
   std::atomic<bool> has_worked_ = true;
+  bool has_inherited_ = false;
   bool was_busy_ = false;
   std::chrono::steady_clock::time_point needed_at_;
 
   asio::io_context loop_;
-  asio::signal_set signals_{loop_, SIGTERM, SIGINT};
+  asio::signal_set signals_{loop_, SIGTERM, SIGINT, SIGHUP};
   asio::steady_timer timer_{loop_};
 
+  const std::shared_ptr<RemoteDepot> depot_;
+  Credentials credentials_;
+  FileSource* files_ = nullptr;  ///< The service owns it.
   Service service_;
   std::optional<SocketFile> socket_file_;
+  Settings settings_;
   std::optional<Metrics> metrics_;
-  std::list<std::future<void>> sweeps_;
+  std::list<std::future<void>> errands_;
   std::list<GrpcServer> ports_;
   std::optional<LocalServer> local_;
 };
@@ -236,9 +328,9 @@ class Daemon {
 }  // namespace
 
 void run_daemon(const Config& config) {
+  std::vector<NamedFile> from_systemd = take_from_systemd();
   prepare_process();
-  ledger().set_budget(config.cache_size);
-  Daemon(config).run();
+  Daemon(config).run(std::move(from_systemd));
 }
 
 }  // namespace tensord

@@ -3,7 +3,6 @@
 #include <google/protobuf/io/coded_stream.h>
 #include <openssl/crypto.h>
 
-#include "proto/address.h"
 #include "store/base/fail.h"
 #include "store/base/text.h"
 
@@ -47,17 +46,13 @@ bool brings(const grpc::ServerContext& context, const std::string& token) {
 
 }  // namespace
 
-GrpcCalls::GrpcCalls(const Config& config, Service& service)
-    : service_(service),
-      token_(config.token_file.empty() ? "" : read_token(config.token_file)),
-      admin_token_(config.admin_token_file.empty() ? "" : read_token(config.admin_token_file)) {}
-
 grpc::Status GrpcCalls::answer(Method method, grpc::ServerContext& context,
                                const grpc::ByteBuffer& request, Exchange& exchange) try {
   const Clients::Visit visit(service_.clients(), 0, context.peer(), "grpc");
-  const bool is_admin = brings(context, admin_token_);
+  const std::shared_ptr<const Secrets> secrets = credentials_.secrets();
+  const bool is_admin = brings(context, secrets->admin_token);
   const Caller caller{visit.id(), "grpc", is_admin, /*shares_memory=*/false};
-  if (!is_admin && !token_.empty() && !brings(context, token_)) {
+  if (!is_admin && !secrets->token.empty() && !brings(context, secrets->token)) {
     service_.refuse(method, caller,
                     {ErrorCode::unauthenticated,
                      "the token is missing or wrong. Bring the one in the daemon's --token-file."});

@@ -7,14 +7,15 @@
 
 #include <atomic>
 
-#include "server/config.h"
+#include "server/credentials.h"
 #include "service/service.h"
 
 namespace tensord {
 
 class GrpcCalls {
  public:
-  GrpcCalls(const Config& config, Service& service);
+  GrpcCalls(const Credentials& credentials, Service& service)
+      : credentials_(credentials), service_(service) {}
 
   Service& service() const { return service_; }
   void set_ready(bool is_ready) { is_ready_ = is_ready; }
@@ -24,9 +25,8 @@ class GrpcCalls {
                       Exchange& exchange);
 
  private:
+  const Credentials& credentials_;
   Service& service_;
-  const std::string token_;
-  const std::string admin_token_;
   std::atomic<bool> is_ready_ = false;
 };
 

@@ -8,7 +8,6 @@
 
 #include "server/acceptor.h"
 #include "server/grpc_opens.h"
-#include "server/tls.h"
 #include "store/base/fail.h"
 #include "store/base/wait.h"
 
@@ -47,7 +46,8 @@ class GrpcExchange final : public Exchange {
 /// Hands every method to the service as bytes. On the wire, a unary reply is a stream of one.
 class FrontEnd final : public grpc::Service {
  public:
-  FrontEnd(const Config& config, tensord::Service& service) : calls(config, service) {
+  FrontEnd(const Credentials& credentials, tensord::Service& service)
+      : calls(credentials, service) {
     // These internal classes are what gRPC's generated code uses. Its public ways to serve raw
     // bytes are all asynchronous, so they would need a thread pool of our own and a hand-over for
     // each reply, and its public synchronous way copies every tensor into a message.
@@ -117,16 +117,20 @@ class Connections {
                     }});
 };
 
-std::shared_ptr<grpc::ServerCredentials> credentials(const Config& config) {
+std::shared_ptr<grpc::ServerCredentials> tls_of(const Config& config,
+                                                const Credentials& credentials) {
   if (config.tls_cert.empty()) return grpc::InsecureServerCredentials();
-  check_certificates(config);
-  grpc::SslServerCredentialsOptions options;
-  options.pem_key_cert_pairs.push_back({read_file(config.tls_key), read_file(config.tls_cert)});
-  if (!config.tls_client_ca.empty()) {
-    options.pem_root_certs = read_file(config.tls_client_ca);
-    options.client_certificate_request = GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY;
+  const bool checks_clients = !config.tls_client_ca.empty();
+  grpc::experimental::TlsServerCredentialsOptions options(
+      std::make_shared<grpc::experimental::FileWatcherCertificateProvider>(
+          credentials.identity_path(), credentials.identity_path(),
+          checks_clients ? credentials.client_ca_path() : "", /*refresh_interval_sec=*/1));
+  options.watch_identity_key_cert_pairs();
+  if (checks_clients) {
+    options.watch_root_certs();
+    options.set_cert_request_type(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
   }
-  return grpc::SslServerCredentials(options);
+  return grpc::experimental::TlsServerCredentials(options);
 }
 
 }  // namespace
@@ -166,11 +170,11 @@ struct GrpcServer::State {
 };
 
 GrpcServer::GrpcServer(const boost::asio::any_io_executor& executor, const Config& config,
-                       Service& service)
+                       const Credentials& credentials, Service& service)
     : state_(std::make_unique<State>()) {
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  state_->front_end = std::make_unique<FrontEnd>(config, service);
+  state_->front_end = std::make_unique<FrontEnd>(credentials, service);
   grpc::ServerBuilder builder;
   builder.RegisterService(state_->front_end.get());
   builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
@@ -189,7 +193,7 @@ GrpcServer::GrpcServer(const boost::asio::any_io_executor& executor, const Confi
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 1000);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, 300'000);
   auto queue = builder.AddCompletionQueue(/*is_frequently_polled=*/false);
-  state_->start(builder, executor, config.listen, credentials(config));
+  state_->start(builder, executor, config.listen, tls_of(config, credentials));
   FrontEnd& front_end = *state_->front_end;
   state_->opens.emplace(std::move(queue), std::bind_front(&FrontEnd::listen_for_open, &front_end),
                         front_end.calls, config.max_connections);

@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "server/config.h"
+#include "server/credentials.h"
 #include "service/service.h"
 
 namespace tensord {
@@ -13,7 +13,8 @@ namespace tensord {
 class GrpcServer {
  public:
   /// Serves every call of the service on the address of --listen, with reflection.
-  GrpcServer(const boost::asio::any_io_executor& executor, const Config& config, Service& service);
+  GrpcServer(const boost::asio::any_io_executor& executor, const Config& config,
+             const Credentials& credentials, Service& service);
 
   /// Health checks alone, in plain text, for probes that can bring neither TLS nor a token.
   GrpcServer(const boost::asio::any_io_executor& executor, const std::string& address);

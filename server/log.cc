@@ -41,8 +41,10 @@ void start_logging(const std::string& level, const std::string& format) {
                        : "%Y-%m-%d %T.%e %-7l %v");
   spdlog::set_default_logger(spdlog::stderr_logger_mt("tensord"));
   spdlog::set_formatter(std::move(formatter));
-  spdlog::set_level(spdlog::level::from_str(level));
+  set_log_level(level);
 }
+
+void set_log_level(const std::string& level) { spdlog::set_level(spdlog::level::from_str(level)); }
 
 bool is_logged(Level level) { return spdlog::should_log(to_spdlog(level)); }
 

@@ -3,6 +3,8 @@
 #include <prometheus/exposer.h>
 #include <prometheus/metric_family.h>
 
+#include <algorithm>
+
 #include "store/base/fail.h"
 #include "store/base/text.h"
 
@@ -46,12 +48,54 @@ std::vector<MetricFamily> call_metrics(const Service& service) {
   return {requests, errors, served, latency};
 }
 
+// Versions come and go, and would each leave a series behind. So a label says only which are
+// outdated.
+std::vector<MetricFamily> checkpoint_metrics(const Service& service, std::size_t named) {
+  const std::vector<Stock> stocks = service.inventory();
+  std::map<std::string, std::uint64_t> sizes;
+  for (const Stock& stock : stocks) {
+    if (!stock.provenance.name.empty()) sizes[stock.provenance.name] += stock.cached_bytes;
+  }
+  std::vector<std::pair<std::string, std::uint64_t>> largest(sizes.begin(), sizes.end());
+  std::ranges::stable_sort(largest, std::greater(), [](const auto& each) { return each.second; });
+  for (std::size_t i = named; i < largest.size(); ++i) sizes.erase(largest[i].first);
+
+  struct Figures {
+    std::uint64_t bytes = 0;
+    std::set<HolderId> holders{};
+    std::uint64_t pins = 0;
+  };
+  std::map<std::pair<std::string, bool>, Figures> all;
+  for (const Stock& stock : stocks) {
+    const std::string& name = stock.provenance.name;
+    Figures& figures =
+        all[{sizes.contains(name) ? printable(name) : "(others)", stock.is_outdated}];
+    figures.bytes += stock.cached_bytes;
+    figures.pins += stock.pins.size();
+    for (const auto& [holder, share] : stock.holders) figures.holders.insert(holder);
+  }
+  MetricFamily bytes{"tensord_checkpoint_cached_bytes", "Its results in shared memory", Gauge, {}};
+  MetricFamily holders{
+      "tensord_checkpoint_holders", "Clients that have it open or have tensors", Gauge, {}};
+  MetricFamily pins{"tensord_checkpoint_pins", "How many pins keep it", Gauge, {}};
+  for (const auto& [key, figures] : all) {
+    const std::vector<ClientMetric::Label> labels{{"checkpoint", key.first},
+                                                  {"outdated", key.second ? "true" : "false"}};
+    add(bytes, figures.bytes, labels);
+    add(holders, figures.holders.size(), labels);
+    add(pins, figures.pins, labels);
+  }
+  return {bytes, holders, pins};
+}
+
 class ServiceMetrics final : public prometheus::Collectable {
  public:
-  explicit ServiceMetrics(const Service& service) : service_(service) {}
+  ServiceMetrics(const Service& service, std::size_t named) : service_(service), named_(named) {}
 
   std::vector<MetricFamily> Collect() const override {
     std::vector<MetricFamily> families = call_metrics(service_);
+    if (named_ > 0)
+      std::ranges::move(checkpoint_metrics(service_, named_), std::back_inserter(families));
     for (const Stat& stat : service_.stats()) {
       const auto type = stat.name.ends_with("_total") ? Counter : Gauge;
       families.push_back({"tensord_" + stat.name, std::string(stat.help), type, {}});
@@ -62,13 +106,14 @@ class ServiceMetrics final : public prometheus::Collectable {
 
  private:
   const Service& service_;
+  const std::size_t named_;
 };
 
 }  // namespace
 
 struct Metrics::State {
-  State(const std::string& address, const Service& service)
-      : metrics(std::make_shared<ServiceMetrics>(service)), exposer(address) {
+  State(const std::string& address, const Service& service, std::size_t named)
+      : metrics(std::make_shared<ServiceMetrics>(service, named)), exposer(address) {
     exposer.RegisterCollectable(metrics);
   }
 
@@ -76,9 +121,9 @@ struct Metrics::State {
   prometheus::Exposer exposer;
 };
 
-Metrics::Metrics(const std::string& address, const Service& service) {
+Metrics::Metrics(const std::string& address, const Service& service, std::size_t named) {
   try {
-    state_ = std::make_unique<State>(address, service);
+    state_ = std::make_unique<State>(address, service, named);
   } catch (const std::runtime_error&) {
     fail(ErrorCode::unavailable, "cannot serve metrics on {}. Is the port in use?", quote(address));
   }

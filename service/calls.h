@@ -3,13 +3,10 @@
 
 #include "proto/messages.h"
 #include "service/service.h"
+#include "store/cache/share.h"
 #include "store/os/heap_meter.h"
 
 namespace tensord {
-
-/// What a call takes for each result beyond its plan, in the lists that lead to a segment or a
-/// reply.
-inline constexpr std::uint64_t kBytesPerResult = 256;
 
 /// A call under way.
 struct Call {
@@ -94,6 +91,9 @@ void list_files(Call& call, const v1::Empty& request);
 void get_stats(Call& call, const v1::Empty& request);
 void unload(Call& call, const v1::CheckpointRef& request);
 void evict(Call& call, const v1::CheckpointRef& request);
+void pin(Call& call, const v1::PinRequest& request);
+void unpin(Call& call, const v1::CheckpointRef& request);
+void reload(Call& call, const v1::Empty& request);
 void list_clients(Call& call, const v1::Empty& request);
 
 }  // namespace tensord

@@ -128,7 +128,9 @@ void load(Call& call, const v1::LoadRequest& request) {
          kMaxNameBytes);
   }
   const Opened opened = call.catalog().open(request.checkpoint(), "", {call.poll});
-  call.catalog().load(opened, request.alias());
+  if (!request.alias().empty()) call.catalog().add_alias(request.alias(), opened, {call.poll});
+  call.catalog().load(opened);
+  call.service.inheritance().record_names();
   call.finish(describe(call, opened));
 }
 

@@ -2,6 +2,10 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
+#include "store/base/text.h"
+
 namespace tensord {
 namespace {
 
@@ -28,6 +32,16 @@ Clients::Visit::~Visit() {
 }
 
 bool Clients::is_pid(HolderId id) { return id < kFirstNamed; }
+
+std::string Clients::command_of(HolderId id) try {
+  constexpr std::size_t kMostBytes = 1024;
+  if (!is_pid(id)) return "";
+  std::string words = read_file(fmt::format("/proc/{}/cmdline", id)).substr(0, kMostBytes);
+  std::ranges::replace(words, '\0', ' ');
+  return std::string(trim(words));
+} catch (const Error&) {
+  return "";
+}
 
 void Clients::count_request(HolderId id, std::uint64_t bytes) {
   const std::lock_guard lock(mutex_);

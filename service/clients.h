@@ -40,6 +40,9 @@ class Clients {
   /// Whether an id is a process id.
   static bool is_pid(HolderId id);
 
+  /// The command line of that process. Empty if it cannot be seen.
+  static std::string command_of(HolderId id);
+
   void count_request(HolderId id, std::uint64_t bytes);
 
   /// A name for messages. It also works for a client that has disconnected but still holds memory.

@@ -75,6 +75,9 @@ void dispatch(Method method, Call& call, std::string_view request) {
     case Method::load: return run(load, as_admin(), request);
     case Method::unload: return run(unload, as_admin(), request);
     case Method::evict: return run(evict, as_admin(), request);
+    case Method::pin: return run(pin, as_admin(), request);
+    case Method::unpin: return run(unpin, as_admin(), request);
+    case Method::reload: return run(reload, as_admin(), request);
     case Method::list_clients: return run(list_clients, as_admin(), request);
   }
 }
@@ -160,14 +163,8 @@ std::map<std::string_view, CallCounts> Service::call_counts() const {
   return counts_;
 }
 
-void Service::preload(const std::string& checkpoint, std::optional<DType> dtype, const Poll& poll,
-                      const std::function<void(std::uint64_t)>& on_size) {
-  const PollScope scope(poll);
-  const Opened opened = store_.catalog.open(checkpoint, "", {poll});
-  store_.catalog.load(opened, "");
-  const std::vector<Plan> plans = make_plans(opened.snapshot->index(), {.dtype = dtype});
-  on_size(cached_size(*opened.snapshot, plans));
-  warm(opened.snapshot, store_.cache, plans, {poll});
+std::vector<Stock> Service::inventory() const {
+  return take_inventory(store_.catalog, pins_, store_.cache.census(kCensusPatience));
 }
 
 std::vector<Stat> Service::stats() const {
@@ -185,6 +182,7 @@ std::vector<Stat> Service::stats() const {
       {"budget_bytes", "The most shared memory that the cache may take", ledger().budget()},
       {"cached_bytes", "Shared memory in segments", usage.bytes},
       {"held_bytes", "Shared memory that workers hold", census.held_bytes},
+      {"pinned_bytes", "Shared memory that pins keep", usage.pinned_bytes},
       {"huge_page_bytes", "Shared memory in huge pages", census.huge_bytes},
       {"saved_bytes", "What a private copy for each holder would add", census.saved_bytes},
       {"segments", "Segments in the cache", usage.segments},
@@ -197,6 +195,9 @@ std::vector<Stat> Service::stats() const {
       {"hits_total", "Results that were found in the cache", usage.hits},
       {"misses_total", "Results that had to be built", usage.misses},
       {"evictions_total", "Segments evicted", usage.evictions},
+      {"adoptions_total", "Segments taken over from an earlier daemon", usage.adoptions},
+      {"keeper_connected", "1 if the cache would outlive the daemon now",
+       store_.depot && store_.depot->is_reachable() ? 1U : 0U},
   };
   add_ledger(all);
   return all;

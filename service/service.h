@@ -9,7 +9,8 @@
 #include "service/call_counts.h"
 #include "service/clients.h"
 #include "service/exchange.h"
-#include "store/cache/store.h"
+#include "service/inheritance.h"
+#include "service/inventory.h"
 #include "tensord/error.h"
 
 namespace tensord {
@@ -46,18 +47,21 @@ class Service {
   /// Counts and logs a call that its front end will not let through, and throws `error`.
   [[noreturn]] void refuse(Method method, const Caller& caller, const Error& error);
 
-  /// Opens a checkpoint, keeps it open, and builds all its tensors in the cache. `on_size` first
-  /// hears how large they are.
-  void preload(const std::string& checkpoint, std::optional<DType> dtype, const Poll& poll,
-               const std::function<void(std::uint64_t)>& on_size);
-
   /// Counters end in "_total".
   std::vector<Stat> stats() const;
 
   /// By the name of the transport.
   std::map<std::string_view, CallCounts> call_counts() const;
 
+  /// With so many holds that counting them takes long, the holders come from a sample.
+  std::vector<Stock> inventory() const;
+
+  /// What answers Reload, with a line for each thing worth saying. Set it before any call.
+  std::function<std::vector<std::string>()> on_reload;
+
   Store& store() { return store_; }
+  Pins& pins() { return pins_; }
+  Inheritance& inheritance() { return inheritance_; }
   Clients& clients() { return clients_; }
   std::uint64_t id() const { return id_; }
 
@@ -69,6 +73,8 @@ class Service {
   const Observer observer_;
   Clients clients_;
   Store store_;
+  Pins pins_{store_};
+  Inheritance inheritance_{store_, pins_};
   mutable std::mutex counts_mutex_;
   std::map<std::string_view, CallCounts> counts_;
 };

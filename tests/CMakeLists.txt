@@ -25,7 +25,7 @@ target_link_libraries(harness PUBLIC tensord_client)
 set_source_files_properties(support/daemon.cc PROPERTIES
   COMPILE_DEFINITIONS TENSORD_BIN="${PROJECT_BINARY_DIR}/bin")
 set_source_files_properties(support/sample.cc PROPERTIES COMPILE_OPTIONS -O2)
-add_dependencies(harness tensord tensorctl tensord-hdf5)
+add_dependencies(harness tensord tensorctl tensord-hdf5 tensord-keeper)
 
 find_package(HDF5 REQUIRED COMPONENTS C)
 pkg_check_modules(zip REQUIRED IMPORTED_TARGET libzip)

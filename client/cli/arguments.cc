@@ -1,7 +1,11 @@
 #include "client/cli/arguments.h"
 
+#include <fmt/core.h>
+
 #include <CLI/CLI.hpp>
 
+#include "proto/address.h"
+#include "store/base/suggest.h"
 #include "store/base/text.h"
 
 namespace tensord::cli {
@@ -57,6 +61,7 @@ class Parser {
         command != end && *command == "run"sv ? std::find(command, end, "--"sv) : end;
     try {
       app_.parse(static_cast<int>(dashes - argv), argv);
+      if (arguments_.command == warm || arguments_.command == pin) split_checkpoint();
       if (run_->parsed()) {
         std::vector<std::string>& program = arguments_.program = run_->remaining();
         program.insert(program.end(), program.empty() && dashes != end ? dashes + 1 : dashes, end);
@@ -64,8 +69,7 @@ class Parser {
       }
     } catch (const CLI::RequiredError& error) {
       const bool is_unknown = app_.get_subcommands().empty() && !app_.remaining().empty();
-      app_.exit(CLI::Error(
-          "", is_unknown ? "no command " + quote(app_.remaining()[0]) : error.what(), 2));
+      app_.exit(CLI::Error("", is_unknown ? no_command(app_.remaining()[0]) : error.what(), 2));
       std::exit(2);
     } catch (const CLI::ParseError& error) {
       std::exit(app_.exit(error) == 0 ? 0 : 2);
@@ -77,6 +81,47 @@ class Parser {
   }
 
  private:
+  std::string no_command(const std::string& word) {
+    Suggestions nearest(word);
+    for (const CLI::App* command : app_.get_subcommands({})) nearest.consider(command->get_name());
+    return fmt::format("no command {}. The nearest: {}", quote(word), nearest.text());
+  }
+
+  /// For the commands that take CKPT:DTYPE, as the daemon's --preload does.
+  void split_checkpoint() {
+    const auto [checkpoint, dtype] = split_dtype(arguments_.checkpoint);
+    if (dtype && arguments_.filter.dtype.value_or(*dtype) != *dtype) {
+      throw CLI::ValidationError("--dtype",
+                                 "it differs from the dtype after the checkpoint's name");
+    }
+    arguments_.checkpoint = checkpoint;
+    if (dtype) arguments_.filter.dtype = dtype;
+  }
+
+  void add_shards(CLI::App& command) {
+    const auto add_rule = [this](const std::vector<std::string>& rules) {
+      for (const std::string& rule : rules) {
+        const std::size_t sign = rule.rfind('=');
+        Shard shard{};
+        if (sign == std::string::npos ||
+            !CLI::detail::lexical_cast(rule.substr(sign + 1), shard.dim)) {
+          throw CLI::ValidationError("--shard",
+                                     quote(rule) + " is not GLOB=DIM, such as '*.q_proj.*=0'");
+        }
+        arguments_.filter.shards.push_back({rule.substr(0, sign), shard});
+      }
+    };
+    CLI::Option* rules = command.add_option_function<std::vector<std::string>>(
+        "--shard", add_rule, "Split the tensors that match along that dimension");
+    CLI::Option* ranks =
+        command.add_option("--world-size", arguments_.world_size, "Into so many shards");
+    CLI::Option* rank =
+        command.add_option("--rank", arguments_.ranks, "Only this rank's (default: all)");
+    rules->option_text("GLOB=DIM")->allow_extra_args(false)->needs(ranks);
+    ranks->option_text("N")->check(CLI::Range(1, 65'536))->needs(rules);
+    rank->option_text("R")->allow_extra_args(false)->needs(ranks);
+  }
+
   void add_connection_options() {
     ConnectOptions& connect = arguments_.connect;
     const auto add = [&](const char* flag, auto& value, const char* type, const char* help) {
@@ -136,7 +181,7 @@ class Parser {
                 "run -- gunicorn --workers 8 app:app");
     run_->prefix_command()->fallthrough(false);
 
-    add("files", list_files, "Show the checkpoints that the daemon has open", "files");
+    add("files", list_files, "Show the versions that are open or in the cache", "files");
 
     CLI::App& ls = add("ls", list, "List the checkpoints under the roots, or the tensors of one",
                        "ls smollm2 '*.q_proj.weight'");
@@ -165,8 +210,15 @@ class Parser {
     add_checkpoint(
         add("unload", unload, "Undo load, and free what no worker holds", "unload smollm2"))
         .required();
-    add_filter(add("warm", warm, "Build a checkpoint's tensors ahead of its workers",
-                   "warm smollm2 --dtype f32"));
+    CLI::App& build =
+        add("warm", warm, "Build a checkpoint's tensors ahead of its workers", "warm smollm2:f32");
+    add_filter(build);
+    add_shards(build);
+    CLI::App& fix = add("pin", pin, "Build them, and keep them for whatever version the name has",
+                        "pin smollm2 --dtype f32");
+    add_checkpoint(fix).required();
+    add_dtype(fix);
+    add_checkpoint(add("unpin", unpin, "Undo pin", "unpin smollm2")).required();
     add_checkpoint(add("evict", evict, "Free what no worker holds, of one checkpoint or of all",
                        "evict smollm2"));
     add_checkpoint(add("verify", verify, "Read a checkpoint whole, and print each tensor's SHA-256",
@@ -181,6 +233,7 @@ class Parser {
         ->option_text("FILE");
 
     add("clients", list_clients, "Show who is connected, and what each holds", "clients");
+    add("reload", reload, "Have the daemon read its config again", "reload");
     add("stats", show_stats, "Show the cache's size, hits and savings", "stats --json");
   }
 

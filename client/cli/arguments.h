@@ -24,6 +24,9 @@ struct Arguments {
   Slice slice;
   /// Its dtype is also that of a single get.
   Filter filter;
+  /// For the shards of the filter. With no ranks, all of them.
+  std::int64_t world_size = 1;
+  std::vector<std::int64_t> ranks;
   std::string output;
   bool raw = false;
   /// Set for "run" alone, which has no `command`: the program and its arguments.
@@ -44,6 +47,9 @@ void load(const Context& context);
 void unload(const Context& context);
 void warm(const Context& context);
 void evict(const Context& context);
+void pin(const Context& context);
+void unpin(const Context& context);
+void reload(const Context& context);
 
 // run.cc
 [[noreturn]] void run_patched(const Arguments& arguments);

@@ -3,12 +3,34 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
+#include "store/base/suggest.h"
 #include "store/base/text.h"
 
 namespace tensord::cli {
 
 Checkpoint Context::open() const {
   return client.open(arguments.checkpoint, {arguments.version, call, arguments.variant});
+}
+
+void check_glob(const std::string& glob, const Checkpoint& checkpoint, const CallOptions& call) {
+  const auto hit = [&](const std::string& name) { return matches(glob, name); };
+  if (std::ranges::any_of(checkpoint.names(call), hit) ||
+      std::ranges::any_of(checkpoint.skipped(call), hit, &Skipped::name)) {
+    return;
+  }
+  Suggestions nearest(glob);
+  for (const std::string& name : checkpoint.names(call)) nearest.consider(name);
+  fail(ErrorCode::tensor_not_found, "no tensor matches {}, which must cover a whole name{}{}",
+       quote(glob), checkpoint.names(call).empty() ? "" : ". The nearest names: ", nearest.text());
+}
+
+void Context::check_globs(const Checkpoint& checkpoint) const {
+  const Filter& filter = arguments.filter;
+  for (const std::string& glob : filter.include) check_glob(glob, checkpoint, call);
+  for (const std::string& glob : filter.exclude) check_glob(glob, checkpoint, call);
+  for (const ShardRule& rule : filter.shards) check_glob(rule.glob, checkpoint, call);
 }
 
 void Context::report(const Json& json, const std::string& text) const {

@@ -18,9 +18,15 @@ struct Context {
 
   Checkpoint open() const;
 
+  /// Throws if a pattern of the command line matches nothing, which is usually a slip.
+  void check_globs(const Checkpoint& checkpoint) const;
+
   /// Prints `json` under --json, and `text` otherwise.
   void report(const Json& json, const std::string& text) const;
 };
+
+/// Throws unless `glob` matches the name of a tensor or of a skipped entry.
+void check_glob(const std::string& glob, const Checkpoint& checkpoint, const CallOptions& call);
 
 void print(const Json& json);
 Json to_json(const TensorInfo& tensor);

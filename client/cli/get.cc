@@ -101,6 +101,10 @@ void preview(const Context& context, const Tensor& tensor, Json json, std::strin
 
 void get(const Context& context) {
   const Arguments& arguments = context.arguments;
+  if (arguments.raw && isatty(STDOUT_FILENO) != 0) {
+    fail(ErrorCode::invalid_argument,
+         "--raw would write binary data to the terminal. Redirect or pipe it.");
+  }
   const Checkpoint checkpoint = context.open();
   const Tensor tensor = [&] {
     ProgressBar bar("getting");

@@ -5,6 +5,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
 #include "store/base/text.h"
+#include "store/source/hub.h"
 
 namespace tensord::cli {
 namespace {
@@ -38,6 +39,32 @@ void print_tensors(const Checkpoint& checkpoint, const std::vector<TensorInfo>& 
              checkpoint.version());
 }
 
+std::string short_version(const std::string& version) { return version.substr(0, 8); }
+
+/// A line for the client, and one for each thing that it holds.
+void print_client(const ClientInfo& client) {
+  fmt::print("{}, {}{}\n", printable(client.name), client.transport,
+             client.connections == 0
+                 ? ", not connected"
+                 : fmt::format(", {} requests, {} served", with_commas(client.requests),
+                               human_bytes(client.served_bytes)));
+  if (!client.command.empty()) fmt::print("  command: {:.89}\n", printable(client.command));
+  for (const Holding& each : client.holdings) {
+    const std::string id = hub_id(each.path);
+    const std::string what =
+        fmt::format("{}, version {}{}", printable(id.empty() ? each.path : id),
+                    short_version(each.version), each.outdated ? " (outdated)" : "");
+    if (each.path.empty()) {
+      fmt::print("  holds {} that it has shared by content\n", human_bytes(each.bytes));
+    } else if (each.bytes == 0) {
+      fmt::print("  has open {}\n", what);
+    } else {
+      fmt::print("  holds {} of {}, as {}\n", human_bytes(each.bytes), what,
+                 fmt::join(each.dtypes, ", "));
+    }
+  }
+}
+
 }  // namespace
 
 void list(const Context& context) {
@@ -46,6 +73,7 @@ void list(const Context& context) {
   std::vector<TensorInfo> tensors = checkpoint.tensors(context.call);
   std::vector<Skipped> skipped = checkpoint.skipped();
   if (const std::string& glob = context.arguments.name; !glob.empty()) {
+    check_glob(glob, checkpoint, context.call);
     const auto is_other = [&](const auto& entry) { return !matches(glob, entry.name); };
     std::erase_if(tensors, is_other);
     std::erase_if(skipped, is_other);
@@ -64,8 +92,7 @@ void list(const Context& context) {
 
 void list_files(const Context& context) {
   Json all = Json::array();
-  Table table({"CHECKPOINT", "FORMAT", ">SIZE", ">TENSORS", ">RESIDENT", ">DECODED", ">CLIENTS",
-               "ALIASES"});
+  Table table({"<CHECKPOINT", "VERSION", ">SIZE", ">RESIDENT", ">DECODED", ">CLIENTS", "~NOTES"});
   for (const LoadedFile& file : context.client.files(context.call)) {
     all.push_back({{"checkpoint", file.path},
                    {"hub_id", file.hub_id},
@@ -76,31 +103,44 @@ void list_files(const Context& context) {
                    {"tensors", file.tensors},
                    {"resident_bytes", file.resident_bytes},
                    {"decoded_bytes", file.decoded_bytes},
-                   {"clients", file.clients}});
-    table.add({file.hub_id.empty() ? file.path : file.hub_id, file.format, human_bytes(file.size),
-               with_commas(file.tensors), human_bytes(file.resident_bytes),
+                   {"clients", file.clients},
+                   {"outdated", file.outdated},
+                   {"pins", file.pins}});
+    std::vector<std::string> notes;
+    if (file.outdated) notes.emplace_back("outdated");
+    for (const std::string& dtype : file.pins) notes.push_back("pinned " + dtype);
+    for (const std::string& alias : file.aliases) notes.push_back("as " + alias);
+    table.add({file.hub_id.empty() ? file.path : file.hub_id, short_version(file.version),
+               human_bytes(file.size), human_bytes(file.resident_bytes),
                human_bytes(file.decoded_bytes), with_commas(file.clients),
-               fmt::format("{}", fmt::join(file.aliases, ", "))});
+               fmt::format("{}", fmt::join(notes, ", "))});
   }
   context.arguments.json ? print({{"files", all}}) : table.print();
 }
 
 void list_clients(const Context& context) {
   Json all = Json::array();
-  Table table({"CLIENT", "TRANSPORT", ">CONNECTIONS", ">REQUESTS", ">SERVED", ">HELD"});
   for (const ClientInfo& client : context.client.clients(context.call)) {
+    if (!context.arguments.json) print_client(client);
+    Json holdings = Json::array();
+    for (const Holding& each : client.holdings) {
+      holdings.push_back({{"checkpoint", each.path},
+                          {"version", each.version},
+                          {"outdated", each.outdated},
+                          {"dtypes", each.dtypes},
+                          {"bytes", each.bytes}});
+    }
     all.push_back({{"name", client.name},
                    {"transport", client.transport},
                    {"pid", client.pid},
+                   {"command", client.command},
                    {"connections", client.connections},
                    {"requests", client.requests},
                    {"served_bytes", client.served_bytes},
-                   {"held_bytes", client.held_bytes}});
-    table.add({client.name, client.transport, with_commas(client.connections),
-               with_commas(client.requests), human_bytes(client.served_bytes),
-               human_bytes(client.held_bytes)});
+                   {"held_bytes", client.held_bytes},
+                   {"holdings", holdings}});
   }
-  context.arguments.json ? print({{"clients", all}}) : table.print();
+  if (context.arguments.json) print({{"clients", all}});
 }
 
 void show_stats(const Context& context) {

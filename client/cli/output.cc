@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "store/base/text.h"
 
@@ -19,12 +20,23 @@ std::size_t width_of(const std::string& text) {
   return ample - (fmt::formatted_size("{:{}}", text, ample) - text.size());
 }
 
+/// `text` in at most `width` columns, with "..." for what is left out.
+std::string shortened(std::string text, std::size_t width, bool loses_start) {
+  if (width_of(text) <= width) return text;
+  // No character takes more than 4 bytes.
+  text = loses_start ? text.substr(text.size() - std::min(text.size(), 4 * width))
+                     : text.substr(0, 4 * width);
+  while (!is_utf8(text) || width_of(text) + 3 > width)
+    text.erase(loses_start ? 0 : text.size() - 1, 1);
+  return loses_start ? "..." + text : text + "...";
+}
+
 }  // namespace
 
 Table::Table(std::vector<std::string> headings) {
   for (std::string& heading : headings) {
-    is_right_.push_back(heading.starts_with('>'));
-    if (is_right_.back()) heading.erase(0, 1);
+    marks_ += heading.c_str()[0];
+    if (heading.find_first_of("><~") == 0) heading.erase(0, 1);
   }
   rows_.push_back(std::move(headings));
 }
@@ -34,16 +46,34 @@ void Table::add(std::vector<std::string> cells) {
   rows_.push_back(std::move(cells));
 }
 
-void Table::print() const {
-  std::vector<std::size_t> widths(is_right_.size());
+std::vector<std::size_t> Table::widths() const {
+  constexpr std::size_t kMostColumns = 100;
+  constexpr std::size_t kLeastWidth = 12;
+  std::vector<std::size_t> all(marks_.size());
   for (const auto& row : rows_) {
-    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], width_of(row[i]));
+    for (std::size_t i = 0; i < row.size(); ++i) all[i] = std::max(all[i], width_of(row[i]));
   }
+  const auto slack = [&](std::size_t i) {
+    return marks_[i] == '<' || marks_[i] == '~' ? all[i] - std::min(all[i], kLeastWidth) : 0;
+  };
+  for (std::size_t total = std::accumulate(all.begin(), all.end(), 2 * (all.size() - 1));
+       total > kMostColumns; --total) {
+    std::size_t widest = 0;
+    for (std::size_t i = 1; i < all.size(); ++i) widest = slack(i) > slack(widest) ? i : widest;
+    if (slack(widest) == 0) break;
+    --all[widest];
+  }
+  return all;
+}
+
+void Table::print() const {
+  const std::vector<std::size_t> widths = this->widths();
   for (const auto& row : rows_) {
     std::string line;
     for (std::size_t i = 0; i < row.size(); ++i) {
-      line += is_right_[i] ? fmt::format("{:>{}}  ", row[i], widths[i])
-                           : fmt::format("{:<{}}  ", row[i], widths[i]);
+      const std::string cell = shortened(row[i], widths[i], marks_[i] == '<');
+      line += marks_[i] == '>' ? fmt::format("{:>{}}  ", cell, widths[i])
+                               : fmt::format("{:<{}}  ", cell, widths[i]);
     }
     fmt::print("{}\n", line.substr(0, line.find_last_not_of(' ') + 1));
   }

@@ -9,6 +9,8 @@
 namespace tensord::cli {
 
 /// Aligned columns. A heading that starts with '>' makes its column flush right.
+/// One that starts with '<' lets its cells lose their starts, and with '~' their ends, so that the
+/// table fits 100 columns.
 class Table {
  public:
   explicit Table(std::vector<std::string> headings);
@@ -18,7 +20,10 @@ class Table {
   void print() const;
 
  private:
-  std::vector<bool> is_right_;
+  std::vector<std::size_t> widths() const;
+
+  /// The first character of each heading.
+  std::string marks_;
   std::vector<std::vector<std::string>> rows_;
 };
 

@@ -102,6 +102,7 @@ class Sha256 {
 
 void export_checkpoint(const Context& context) {
   const Checkpoint checkpoint = context.open();
+  context.check_globs(checkpoint);
   const auto& metadata = checkpoint.metadata(context.call);
   std::vector<Skipped> skipped;
   OutputFile file(context.arguments.output, checkpoint);

@@ -13,7 +13,7 @@ target_compile_definitions(tensord_python PRIVATE TENSORD_VERSION="${PROJECT_VER
 target_link_libraries(tensord_python PRIVATE tensord_client)
 # A process may hold other copies of fmt and protobuf, such as PyTorch's. Export nothing of ours.
 target_link_options(tensord_python PRIVATE -Wl,--exclude-libs,ALL)
-add_dependencies(tensord_python tensord tensorctl tensord-hdf5)
+add_dependencies(tensord_python tensord tensorctl tensord-hdf5 tensord-keeper)
 
 # With links to the sources beside the module, PYTHONPATH=build/python finds the package.
 set(package ${PROJECT_BINARY_DIR}/python/tensord)
@@ -28,9 +28,9 @@ endforeach()
 
 # In a wheel the programs lie beside the module, where each finds tensord-hdf5.
 if(SKBUILD)
-  install(TARGETS tensord_python tensord tensorctl tensord-hdf5
+  install(TARGETS tensord_python tensord tensorctl tensord-hdf5 tensord-keeper
     DESTINATION tensord COMPONENT python)
-  foreach(program tensord tensorctl)
+  foreach(program tensord tensorctl tensord-keeper)
     install(PROGRAMS launcher.py RENAME ${program}
       DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
   endforeach()

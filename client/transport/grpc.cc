@@ -190,31 +190,44 @@ class GrpcTransport final : public Transport {
   GrpcTransport(std::string address, bool uses_tls, const ConnectOptions& options)
       : address_(std::move(address)),
         endpoint_(printable(options.endpoint)),
-        token_(options.token_file.empty() ? "" : read_token(options.token_file)),
-        credentials_(credentials(uses_tls, options)) {}
+        uses_tls_(uses_tls),
+        options_(options) {
+    connect();
+  }
 
   void call(Method method, const std::string& request, const Fd* /*file*/, const Poll& poll,
             const OnReply& on_reply) override {
-    const auto channel = connect();
-    Stream stream(channel, method, request, token_);
+    const auto connection = connect();
+    Stream stream(connection->channel, method, request, connection->token);
     while (stream.read(poll, on_reply, recent_)) continue;
-    finish(stream, channel, poll);
+    finish(stream, connection, poll);
   }
 
   std::unique_ptr<Lease> lease(const std::string& request, const Poll& poll,
                                const OnReply& on_reply) override {
-    const auto channel = connect();
-    auto stream = std::make_unique<Stream>(channel, Method::open, request, token_);
-    if (!stream->read(poll, on_reply, recent_)) finish(*stream, channel, poll);
+    const auto connection = connect();
+    auto stream =
+        std::make_unique<Stream>(connection->channel, Method::open, request, connection->token);
+    if (!stream->read(poll, on_reply, recent_)) finish(*stream, connection, poll);
     return std::make_unique<OpenCall>(std::move(stream));
   }
 
   bool shares_memory() const override { return false; }
 
  private:
-  std::shared_ptr<grpc::Channel> connect() {
+  struct Connection {
+    std::shared_ptr<grpc::Channel> channel;
+    std::string token;
+  };
+
+  std::string token() const {
+    return options_.token_file.empty() ? "" : read_token(options_.token_file);
+  }
+
+  /// Each new one reads the token and the certificates, which may have been renewed.
+  std::shared_ptr<const Connection> connect() {
     const std::lock_guard lock(mutex_);
-    if (channel_) return channel_;
+    if (connection_) return connection_;
     grpc::ChannelArguments arguments;
     arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -224,27 +237,38 @@ class GrpcTransport final : public Transport {
     arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 5000);
     arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 10'000);
     arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-    return channel_ = grpc::CreateCustomChannel("dns:///" + address_, credentials_, arguments);
+    return connection_ = std::make_shared<Connection>(
+               Connection{grpc::CreateCustomChannel("dns:///" + address_,
+                                                    credentials(uses_tls_, options_), arguments),
+                          token()});
   }
 
   // A failed channel is dropped, because gRPC would wait longer and longer before reconnecting it,
   // while a new channel resolves the name and connects at once.
-  void finish(Stream& stream, const std::shared_ptr<grpc::Channel>& channel, const Poll& poll) {
+  void finish(Stream& stream, const std::shared_ptr<const Connection>& connection,
+              const Poll& poll) {
+    const auto drop = [&] {
+      const std::lock_guard lock(mutex_);
+      if (connection_ == connection) connection_.reset();
+    };
     try {
       stream.finish(poll, endpoint_);
     } catch (const Disconnected&) {
-      const std::lock_guard lock(mutex_);
-      if (channel_ == channel) channel_.reset();
+      drop();
       throw;
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::unauthenticated || token() == connection->token) throw;
+      drop();
+      throw Disconnected("the token has been renewed");
     }
   }
 
   const std::string address_;
   const std::string endpoint_;
-  const std::string token_;
-  const std::shared_ptr<grpc::ChannelCredentials> credentials_;
+  const bool uses_tls_;
+  const ConnectOptions options_;
   std::mutex mutex_;
-  std::shared_ptr<grpc::Channel> channel_;
+  std::shared_ptr<const Connection> connection_;
   RecentSlices recent_;
 };
 

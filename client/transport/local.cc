@@ -66,20 +66,12 @@ class Connection {
   }
 };
 
-/// Returns errno, or 0.
-int connect_socket(const Fd& socket, const fs::path& path, const Poll& poll) {
-  const timeval interval{0, std::chrono::microseconds(kPollInterval).count()};
-  for (const int timeout : {SO_RCVTIMEO, SO_SNDTIMEO}) {
-    if (setsockopt(socket.get(), SOL_SOCKET, timeout, &interval, sizeof(interval)) != 0) {
-      fail_system("cannot set a timeout on the socket");
-    }
-  }
-  const sockaddr_un address = socket_address(path);
-  while (connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) != 0) {
-    if (errno != EAGAIN && errno != EINTR) return errno;
-    poll();
-  }
-  return 0;
+/// A daemon on demand does not count, because it stops for good.
+bool had_daemon_lately(const fs::path& socket) {
+  std::error_code missing;
+  const auto touched = fs::last_write_time(lock_path(socket), missing);
+  return !missing && socket.filename() != kOnDemandSocket &&
+         fs::file_time_type::clock::now() - touched < std::chrono::seconds(10);
 }
 
 bool is_own_user(const Fd& socket) {
@@ -120,7 +112,8 @@ class LocalTransport final : public Transport {
     } catch (const Disconnected&) {
       const std::lock_guard lock(mutex_);
       idle_.clear();
-      throw Disconnected("the daemon closed the connection: it has stopped or crashed");
+      throw Disconnected("the daemon closed the connection: it has stopped or crashed",
+                         Disconnected::Sign::was_in_this_call);
     }
     std::optional<Error> error;
     if (frame.kind == Frame::Kind::error)
@@ -147,6 +140,7 @@ class LocalTransport final : public Transport {
     }
     std::string tried;
     bool is_denied = false;
+    bool was_there = false;
     for (const fs::path& path : paths_) {
       auto connection = std::make_unique<Connection>();
       const Fd& socket = connection->socket;
@@ -156,6 +150,7 @@ class LocalTransport final : public Transport {
         return connection;
       }
       is_denied |= failure == EACCES;
+      was_there |= failure != 0 && had_daemon_lately(path);
       if (is_default_ && failure == ENOENT && path.filename() == kOnDemandSocket) continue;
       tried += fmt::format(
           "{}unix:{} ({})", tried.empty() ? "" : ", ", printable(path.native()),
@@ -167,9 +162,11 @@ class LocalTransport final : public Transport {
            "names.",
            tried);
     }
-    throw Disconnected(fmt::format(
-        "no daemon answers at {}. Start one with \"tensord FOLDER\", or set TENSORD_ENDPOINT.",
-        tried));
+    throw Disconnected(
+        fmt::format(
+            "no daemon answers at {}. Start one with \"tensord FOLDER\", or set TENSORD_ENDPOINT.",
+            tried),
+        was_there ? Disconnected::Sign::was_there_lately : Disconnected::Sign::none);
   }
 
   const bool is_default_;

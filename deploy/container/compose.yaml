@@ -1,4 +1,4 @@
-# A daemon and two workers that share only the socket's folder: no network, IPC or model files.
+# A daemon, its keeper and two workers that share only the socket's folder: no network, IPC or model files.
 #   MODELS=/srv/models CHECKPOINT=smollm2 docker compose -f deploy/container/compose.yaml up
 name: tensord
 
@@ -17,11 +17,22 @@ x-worker: &worker
   depends_on:
     daemon: {condition: service_healthy}
 
+x-tensord: &tensord
+  <<: *confined
+  build: {context: ../.., dockerfile: deploy/container/Containerfile, target: daemon}
+  restart: unless-stopped
+
 services:
+  # It holds the cache while the daemon restarts. To upgrade: docker compose up --no-deps --build daemon
+  keeper:
+    <<: *tensord
+    entrypoint: [tensord-keeper]
+    command: [/run/tensord/keeper.sock]
+    volumes: ["socket:/run/tensord"]
   daemon:
-    <<: *confined
-    build: {context: ../.., dockerfile: deploy/container/Containerfile, target: daemon}
-    restart: unless-stopped
+    <<: *tensord
+    command: [/models, --keeper, /run/tensord/keeper.sock]
+    depends_on: [keeper]
     volumes:
       - socket:/run/tensord
       - "${MODELS:?set it to a folder of checkpoints that uid 7400 can read}:/models:ro"

@@ -14,7 +14,7 @@ namespace tensord {
 
 class Link;
 
-/// A checkpoint that the daemon has open.
+/// A version that the daemon has open, or has tensors of.
 struct LoadedFile {
   std::string path;
   std::string version;
@@ -25,7 +25,18 @@ struct LoadedFile {
   std::uint64_t resident_bytes = 0;  ///< In the page cache.
   std::uint64_t decoded_bytes = 0;   ///< In shared memory.
   std::uint64_t clients = 0;
-  std::string hub_id{};  ///< Such as "org/name", if it is in a Hugging Face cache.
+  std::string hub_id{};             ///< Such as "org/name", if it is in a Hugging Face cache.
+  bool outdated = false;            ///< Its name leads to another version now, or to none.
+  std::vector<std::string> pins{};  ///< The dtypes that it is pinned in, or "stored".
+};
+
+/// A version that a client has open, or has tensors of.
+struct Holding {
+  std::string path;  ///< Empty for what it has shared by content.
+  std::string version;
+  bool outdated = false;
+  std::vector<std::string> dtypes;
+  std::uint64_t bytes = 0;
 };
 
 struct ClientInfo {
@@ -36,6 +47,8 @@ struct ClientInfo {
   std::uint64_t requests = 0;
   std::uint64_t served_bytes = 0;
   std::uint64_t held_bytes = 0;
+  std::string command{};  ///< Empty if the daemon cannot see it.
+  std::vector<Holding> holdings{};
 };
 
 struct Statistic {
@@ -81,6 +94,14 @@ class TENSORD_API Client {
   std::uint64_t unload(const std::string& checkpoint, const CallOptions& call = {}) const;
   /// Frees what no worker holds, of one checkpoint or of all. Returns the bytes freed.
   std::uint64_t evict(const std::string& checkpoint = "", const CallOptions& call = {}) const;
+  /// Builds a checkpoint's tensors, and keeps them for whatever version its name has. Returns their
+  /// size.
+  std::uint64_t pin(const std::string& checkpoint, std::optional<DType> dtype = {},
+                    const CallOptions& call = {}) const;
+  /// Undoes its pins in every dtype.
+  void unpin(const std::string& checkpoint, const CallOptions& call = {}) const;
+  /// Has the daemon read its config again, and returns warnings. If it throws, nothing has changed.
+  std::vector<std::string> reload(const CallOptions& call = {}) const;
   std::vector<ClientInfo> clients(const CallOptions& call = {}) const;
 
  private:

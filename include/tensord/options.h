@@ -18,7 +18,7 @@ struct ConnectOptions {
   /// that, this user's own daemon, and then the system's.
   std::string endpoint{};
   /// How long to keep trying while no daemon answers, at first and after a restart. TENSORD_WAIT,
-  /// in seconds; without that, not at all.
+  /// in seconds; without that, five seconds for a daemon that was there, and else not at all.
   std::optional<std::chrono::milliseconds> wait{};
   std::string token_file{};  ///< TENSORD_TOKEN_FILE
   std::string tls_ca{};      ///< TENSORD_TLS_CA; without that, the system's authorities.

@@ -92,12 +92,14 @@ Index index_of(const std::string& format, const Listing& listing,
 }  // namespace
 
 UpstreamContent::UpstreamContent(std::shared_ptr<Origin> origin, std::string name,
-                                 std::shared_ptr<Hold> hold, const Poll& poll)
+                                 std::shared_ptr<Hold> hold, bool inherits, const Poll& poll)
     : origin_(std::move(origin)),
       name_(std::move(name)),
       // Results can outlast this object in the cache. A later one has no receipts for them.
-      key_(fmt::format("upstream {:x}", unique_id())),
+      key_(inherits ? key_of_copy(hold->opened().version())
+                    : fmt::format("upstream {:x}", unique_id())),
       hold_(std::move(hold)),
+      may_move_(!inherits),
       index_(fetch_index(poll)) {
   take_sample(poll);
 }
@@ -268,8 +270,8 @@ void UpstreamContent::fetch(std::vector<Part>& parts, std::byte* base, const Ori
     drop_elements(parts, receiver.elements_written());
   };
   try {
-    origin_->link().call_with_payload<v1::FetchReply>(Method::fetch, request,
-                                                      {.on_wait = turn.poll}, receive);
+    origin_->link().call_with_payload<v1::FetchReply>(
+        Method::fetch, request, {.on_wait = turn.poll}, receive, /*restart=*/nullptr);
   } catch (const Error&) {
     keep_what_arrived();
     throw;

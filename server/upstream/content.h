@@ -18,9 +18,12 @@ namespace tensord {
 /// in the copy that it reads now. Thread-safe.
 class UpstreamContent {
  public:
-  /// `name` is what the origin was asked for.
+  /// `name` is what the origin was asked for. With `inherits`, it takes over the results that an
+  /// earlier daemon had of this copy. It has no digests of those, and so never moves.
   UpstreamContent(std::shared_ptr<Origin> origin, std::string name, std::shared_ptr<Hold> hold,
-                  const Poll& poll);
+                  bool inherits, const Poll& poll);
+
+  static std::string key_of_copy(const std::string& version) { return "origin " + version; }
 
   /// Goes on with `hold` if it is the same copy, or one that passes the test above.
   bool adopt(const std::shared_ptr<Hold>& hold, const Poll& poll);
@@ -37,6 +40,8 @@ class UpstreamContent {
   std::uint64_t index_bytes() const { return index_memory_.amount().bytes; }
   const Index& index() const { return index_; }
   const std::string& key() const { return key_; }
+  std::string lasting_key() const { return key_of_copy(current()->opened().version()); }
+  const std::string& name() const { return name_; }
   void read(Parts parts, std::byte* out, const Poll& poll);
   void verify(const Poll& poll);
 
@@ -56,7 +61,7 @@ class UpstreamContent {
   mutable std::mutex mutex_;
   std::shared_ptr<Hold> hold_;
   Receipts receipts_;
-  bool may_move_ = true;
+  bool may_move_;
   /// The last version that failed the test.
   std::string refused_;
   std::atomic<bool> is_outdated_ = false;

@@ -18,6 +18,8 @@ class UpstreamSnapshot final : public Snapshot {
   std::uint64_t index_bytes() const override { return content_->index_bytes(); }
   const std::string& version() const override { return version_; }
   const std::string& content_key() const override { return content_->key(); }
+  std::string lasting_key() const override { return content_->lasting_key(); }
+  std::string name() const override { return content_->name(); }
   void keep_to_version() const override { content_->keep_to(copy_); }
 
   /// Asks the origin now and then. An idle hold would keep a deleted file on its disk for ever.

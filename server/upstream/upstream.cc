@@ -17,8 +17,8 @@ using namespace std::chrono_literals;
 
 class Upstream final : public Source {
  public:
-  Upstream(const ConnectOptions& options, std::chrono::seconds timeout)
-      : origin_(std::make_shared<Origin>(options, timeout)) {}
+  Upstream(const ConnectOptions& options, std::chrono::seconds timeout, HasResults has_results)
+      : origin_(std::make_shared<Origin>(options, timeout)), has_results_(std::move(has_results)) {}
 
   Opened open(const std::string& name, const std::string& version, const Lookup& lookup) override {
     v1::OpenRequest request;
@@ -94,7 +94,8 @@ class Upstream final : public Source {
          {find(by_version_, hold->opened().version()), find(latest_, name)}) {
       if (known && known->content()->adopt(hold, poll)) return known->content();
     }
-    return std::make_shared<UpstreamContent>(origin_, name, hold, poll);
+    const bool inherits = has_results_(UpstreamContent::key_of_copy(hold->opened().version()));
+    return std::make_shared<UpstreamContent>(origin_, name, hold, inherits, poll);
   }
 
   /// The snapshot of the origin's copy under `hold`. When several callers ask at once, one fetches
@@ -121,6 +122,7 @@ class Upstream final : public Source {
 
   const std::uint64_t id_ = unique_id();
   const std::shared_ptr<Origin> origin_;
+  const HasResults has_results_;
   Turns<std::string> turns_;  ///< At fetching an index, by version.
   std::mutex mutex_;
   Snapshots by_version_;
@@ -129,12 +131,15 @@ class Upstream final : public Source {
 
 }  // namespace
 
-std::unique_ptr<Source> make_upstream(const ConnectOptions& origin, std::chrono::seconds timeout) {
+std::unique_ptr<Source> make_upstream(const ConnectOptions& origin, std::chrono::seconds timeout,
+                                      HasResults has_results) {
   if (!lower_case(origin.endpoint).starts_with("grpc")) {
     fail(ErrorCode::invalid_argument,
          "--upstream takes grpc://HOST:PORT or grpcs://HOST:PORT, not {}", quote(origin.endpoint));
   }
-  return std::make_unique<Upstream>(origin, timeout);
+  ConnectOptions impatient = origin;
+  impatient.wait = 0s;  // Origin does the waiting.
+  return std::make_unique<Upstream>(impatient, timeout, std::move(has_results));
 }
 
 }  // namespace tensord

@@ -11,8 +11,11 @@ namespace {
 class SegmentTarget final : public Target {
  public:
   SegmentTarget(std::weak_ptr<Segment> segment, std::shared_ptr<const Manifest> manifest,
-                std::atomic<std::uint64_t>& done_bytes)
-      : segment_(std::move(segment)), manifest_(std::move(manifest)), done_bytes_(done_bytes) {
+                std::atomic<std::uint64_t>& done_bytes, Depot* depot)
+      : segment_(std::move(segment)),
+        manifest_(std::move(manifest)),
+        done_bytes_(done_bytes),
+        depot_(depot) {
     parts_ = whole_parts(manifest_->plans);
     for (std::size_t i = 0; i < parts_.size(); ++i) parts_[i].offset = manifest_->offsets[i];
   }
@@ -45,11 +48,23 @@ class SegmentTarget final : public Target {
   }
 
   void complete() override {
-    if (const auto segment = pending()) segment->publish(writer_->finish(), writer_->huge_bytes());
+    if (const auto segment = pending()) segment->publish(finish(*segment), writer_->huge_bytes());
     writer_.reset();
   }
 
  private:
+  /// It is deposited before any worker has it, or a crash could leave that worker a copy of its
+  /// own.
+  Deposited finish(const Segment& segment) {
+    if (depot_ == nullptr) return {writer_->finish()};
+    Description description = segment.description();
+    description.huge_bytes = writer_->huge_bytes();
+    auto provenance = std::make_shared<Provenance>(*description.provenance);
+    provenance->content_key = manifest_->snapshot->lasting_key();
+    description.provenance = std::move(provenance);
+    return depot_->deposit(writer_->finish(to_label(description)));
+  }
+
   /// Null once the segment has been given up for a caller that has gone.
   std::shared_ptr<Segment> pending() const {
     auto segment = segment_.lock();
@@ -59,6 +74,7 @@ class SegmentTarget final : public Target {
   const std::weak_ptr<Segment> segment_;
   const std::shared_ptr<const Manifest> manifest_;
   std::atomic<std::uint64_t>& done_bytes_;
+  Depot* const depot_;
   std::vector<Part> parts_;
   bool is_ours_ = false;
   std::optional<SegmentWriter> writer_;
@@ -67,7 +83,7 @@ class SegmentTarget final : public Target {
 }  // namespace
 
 void build(const Snapshot& snapshot, std::span<const std::weak_ptr<Segment>> segments,
-           std::optional<std::uint32_t> run_at, const Monitor& monitor) {
+           std::optional<std::uint32_t> run_at, const Monitor& monitor, Depot* depot) {
   std::uint64_t total = 0;
   std::atomic<std::uint64_t> done = 0;
   std::deque<SegmentTarget> unbuilt;
@@ -77,7 +93,7 @@ void build(const Snapshot& snapshot, std::span<const std::weak_ptr<Segment>> seg
     auto manifest = segment ? segment->manifest() : nullptr;
     if (!manifest) continue;
     total += manifest->end;
-    targets.push_back(&unbuilt.emplace_back(weak, std::move(manifest), done));
+    targets.push_back(&unbuilt.emplace_back(weak, std::move(manifest), done, depot));
   }
   const Poll poll = [&] {
     monitor.poll();

@@ -14,8 +14,9 @@ struct Monitor {
 };
 
 /// Fills from `snapshot`, and publishes, those of `segments` that nobody else claims first. If it
-/// throws, it has abandoned the rest. It keeps none of them alive. `run_at` is as in ReadRequest.
+/// throws, it has abandoned the rest. It keeps none of them alive. `run_at` is as in ReadRequest,
+/// and `depot` may be null.
 void build(const Snapshot& snapshot, std::span<const std::weak_ptr<Segment>> segments,
-           std::optional<std::uint32_t> run_at, const Monitor& monitor);
+           std::optional<std::uint32_t> run_at, const Monitor& monitor, Depot* depot);
 
 }  // namespace tensord

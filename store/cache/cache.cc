@@ -1,8 +1,8 @@
 #include "store/cache/cache.h"
 
 #include <algorithm>
-#include <numeric>
 
+#include "store/base/fail.h"
 #include "store/base/text.h"
 
 namespace tensord {
@@ -13,13 +13,10 @@ constexpr std::uint64_t kSegmentBytes = 64 << 20;
 /// Below this, a request is not worth making wait for a long batch.
 constexpr std::uint64_t kSmallRequest = 4 << 20;
 
-/// What the cache and the content index keep for a segment, with the kernel's inode for it.
-Amount tables_of(const Manifest& manifest) {
-  std::uint64_t bytes = 2048;
-  for (const Plan& plan : manifest.plans) {
-    bytes +=
-        192 + (plan.is_partial() || plan.formula() ? 2 * ResultKey::of(plan).selection.size() : 0);
-  }
+/// What the cache and the content index keep for a segment, with the kernel's inode and the label.
+Amount tables_of(const Description& description, bool has_label) {
+  std::uint64_t bytes = 2048 + (has_label ? page_size() : 0);
+  for (const ResultKey& key : description.keys) bytes += 192 + 3 * key.selection.size();
   return bytes_amount(bytes);
 }
 
@@ -29,15 +26,38 @@ Amount size_of(const Packing& packing) {
 
 }  // namespace
 
-Cache::Cache(Ledger& ledger, DescribeHolder describe_holder)
+Cache::Cache(Ledger& ledger, DescribeHolder describe_holder, Depot* depot)
     : ledger_(ledger),
       describe_holder_(std::move(describe_holder)),
+      depot_(depot),
       reclaimer_(ledger.add({Expense::segments,
                              [this](Amount wanted, bool is_trial) {
                                const Amount dismissed = dismiss_deserted_builders();
                                return dismissed + residents_.evict(wanted - dismissed, is_trial);
                              },
                              [this] { return describe_holders(); }})) {}
+
+void Cache::adopt(Deposited file, const Label& label) {
+  Description description = from_label(label);
+  const bool is_ours = description.decoder_revision == kDecoderRevision;
+  auto provenance = std::make_shared<Provenance>(*description.provenance);
+  if (!is_ours) provenance->content_key.insert(0, "of another revision, ");
+  description.provenance = provenance;
+  Reservation reservation(Expense::segments, {}, ledger_);
+  if (!reservation.try_grow(descriptors_amount(1)) || residents_.use(description.id)) {
+    fail(ErrorCode::limit, "there is no descriptor for a segment, or it came twice");
+  }
+  reservation.add_existing(description.size);
+  Reservation tables(Expense::indexes, {}, ledger_);
+  tables.add_existing(tables_of(description, /*has_label=*/true).bytes);
+  const std::uint64_t huge_bytes = description.huge_bytes;
+  const auto segment =
+      std::make_shared<Segment>(std::move(description), nullptr, std::move(reservation));
+  segment->publish(std::move(file), huge_bytes);
+  residents_.add(segment, std::move(tables));
+  if (!is_ours) residents_.retire(provenance->content_key);
+  ++adoptions_;
+}
 
 /// Finds or reserves a place for each plan that has none. Returns the segments that it reserved.
 std::vector<std::weak_ptr<Segment>> Cache::place(const std::shared_ptr<const Snapshot>& snapshot,
@@ -80,21 +100,27 @@ std::vector<std::weak_ptr<Segment>> Cache::place(const std::shared_ptr<const Sna
     packing = pack(snapshot, std::move(missing), segment_bytes);
     reservation.grow(size_of(packing));
   }
-  std::vector<Amount> table_sizes;
-  for (const auto& manifest : packing.manifests) table_sizes.push_back(tables_of(*manifest));
-  Reservation tables(Expense::indexes,
-                     std::accumulate(table_sizes.begin(), table_sizes.end(), Amount{}), ledger_);
+  const auto provenance = std::make_shared<const Provenance>(Provenance::of(*snapshot));
+  std::vector<std::pair<std::shared_ptr<Segment>, Amount>> made;
+  Amount table_sizes;
+  for (std::unique_ptr<Manifest>& manifest : packing.manifests) {
+    Description description = manifest->describe(provenance);
+    const Amount table_size = tables_of(description, depot_ != nullptr);
+    const Amount size = bytes_amount(description.size) + descriptors_amount(1);
+    table_sizes += table_size;
+    made.emplace_back(std::make_shared<Segment>(std::move(description), std::move(manifest),
+                                                reservation.split(size, Expense::segments)),
+                      table_size);
+  }
+  Reservation tables(Expense::indexes, table_sizes, ledger_);
 
   // Others wait for a segment once it is entered, so nothing may end this request before it builds.
   const Poll never = [] {};
   const PollScope scope(never);
   std::vector<std::shared_ptr<Segment>> entered;
-  for (std::unique_ptr<Manifest>& manifest : packing.manifests) {
-    for (const Plan& plan : manifest->plans) decoded_bytes_ += plan.bytes();
-    const Amount size = bytes_amount(manifest->segment_size()) + descriptors_amount(1);
-    entered.push_back(residents_.add(version, std::move(manifest),
-                                     reservation.split(size, Expense::segments),
-                                     tables.split(table_sizes[entered.size()], Expense::indexes)));
+  for (const auto& [segment, table_size] : made) {
+    for (const Extent& extent : segment->extents()) decoded_bytes_ += extent.size();
+    entered.push_back(residents_.add(segment, tables.split(table_size, Expense::indexes)));
   }
   misses_ += misses;
   residents_.find(version, plans, use, placements);
@@ -114,7 +140,7 @@ void Cache::build_for(const Builder& builder, const Snapshot& snapshot,
       if (const auto segment = weak.lock()) residents_.remove_abandoned(segment->id());
     }
   });
-  build(snapshot, builder.work, run_at, builder.monitor);
+  build(snapshot, builder.work, run_at, builder.monitor, depot_);
 }
 
 /// Takes from such requests all that they have in the cache. Returns what they had yet to fill.
@@ -180,7 +206,8 @@ std::vector<std::uint64_t> Cache::segment_ids() const {
   std::vector<std::uint64_t> ids;
   for (const Residents::Sighting& seen : residents_.sightings()) {
     const auto segment = seen.segment.lock();
-    if (segment && segment->state() == Segment::State::ready) ids.push_back(seen.id);
+    if (segment && segment->state() == Segment::State::ready && !seen.is_retired)
+      ids.push_back(segment->id());
   }
   return ids;
 }
@@ -197,7 +224,9 @@ void Cache::trim(std::uint64_t keep) {
   if (excess.has_any()) residents_.evict(excess, false);
 }
 
-CacheCounts Cache::counts() const { return {residents_.totals(), hits_, misses_, decoded_bytes_}; }
+CacheCounts Cache::counts() const {
+  return {residents_.totals(), hits_, misses_, decoded_bytes_, adoptions_, pinned_bytes_};
+}
 
 Census Cache::census(std::chrono::milliseconds patience) const {
   return take_census(residents_.sightings(), patience);
@@ -205,8 +234,10 @@ Census Cache::census(std::chrono::milliseconds patience) const {
 
 std::string Cache::describe_holders() const {
   const Census found = census(std::chrono::milliseconds(20));
-  return (found.is_estimate ? "by a sample, " : "") +
-         largest_holders(found.bytes_by_holder, describe_holder_, human_bytes);
+  std::string text = largest_holders(found.bytes_by_holder(), describe_holder_, human_bytes);
+  if (found.is_estimate) text.insert(0, "by a sample, ");
+  if (pinned_bytes_ == 0) return text;
+  return fmt::format("pins: {}{}{}", human_bytes(pinned_bytes_), text.empty() ? "" : ", ", text);
 }
 
 }  // namespace tensord

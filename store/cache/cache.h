@@ -13,16 +13,25 @@
 
 namespace tensord {
 
-/// Since the start, but for the first two. Hits and misses count results.
+/// Hits and misses count results, and evictions and adoptions count segments.
 struct CacheCounts : Residents::Totals {
   std::uint64_t hits = 0;
   std::uint64_t misses = 0;
   std::uint64_t decoded_bytes = 0;
+  std::uint64_t adoptions = 0;
+  std::uint64_t pinned_bytes = 0;
 };
 
 class Cache {
  public:
-  Cache(Ledger& ledger, DescribeHolder describe_holder);
+  /// `depot` may be null.
+  Cache(Ledger& ledger, DescribeHolder describe_holder, Depot* depot);
+
+  /// Takes in a segment that an earlier daemon built, or throws. One that another revision decoded
+  /// is never served, and stays only while it is held.
+  void adopt(Deposited file, const Label& label);
+
+  bool has_results(const std::string& version) const { return residents_.contains(version); }
 
   /// A placement for each of `plans`, none of which is empty, in segments that are ready. Fails,
   /// with nothing evicted, if they cannot all fit.
@@ -33,7 +42,7 @@ class Cache {
   /// The result, if it is ready.
   std::optional<Placement> peek(const Snapshot& snapshot, const Plan& plan);
 
-  /// The ids of the segments that are ready.
+  /// The ids of the segments that are ready, and not retired.
   std::vector<std::uint64_t> segment_ids() const;
 
   /// One of those segments, which counts as a use of it. Null if it has been evicted.
@@ -47,6 +56,9 @@ class Cache {
 
   /// Evicts retired segments, and as many more as it takes to leave at most `keep` bytes unused.
   void trim(std::uint64_t keep = UINT64_MAX);
+
+  /// Says how much is kept by Placements that last, for refusals to mention.
+  void set_pinned_bytes(std::uint64_t bytes) { pinned_bytes_ = bytes; }
 
   CacheCounts counts() const;
   Census census(std::chrono::milliseconds patience) const;
@@ -69,6 +81,7 @@ class Cache {
 
   Ledger& ledger_;
   const DescribeHolder describe_holder_;
+  Depot* const depot_;
   Residents residents_;
   Turns<std::string> turns_;  ///< By version.
   std::mutex builders_mutex_;
@@ -76,6 +89,8 @@ class Cache {
   std::atomic<std::uint64_t> hits_ = 0;
   std::atomic<std::uint64_t> misses_ = 0;
   std::atomic<std::uint64_t> decoded_bytes_ = 0;
+  std::atomic<std::uint64_t> adoptions_ = 0;
+  std::atomic<std::uint64_t> pinned_bytes_ = 0;
   const std::shared_ptr<void> reclaimer_;
 };
 

@@ -5,33 +5,63 @@
 #include <thread>
 
 namespace tensord {
+namespace {
+
+/// Of one version's segments.
+struct Sample {
+  std::uint64_t held_bytes = 0;
+  std::uint64_t counted_bytes = 0;
+};
+
+}  // namespace
+
+std::map<HolderId, std::uint64_t> Census::bytes_by_holder() const {
+  std::map<HolderId, std::uint64_t> all;
+  for (const auto& [key, version] : versions) {
+    for (const auto& [holder, share] : version.holders) all[holder] += share.bytes;
+  }
+  return all;
+}
 
 Census take_census(std::vector<Residents::Sighting> segments, std::chrono::milliseconds patience) {
   std::shuffle(segments.begin(), segments.end(), std::minstd_rand());
   const auto until = std::chrono::steady_clock::now() + patience;
   Census census;
-  std::uint64_t sampled_bytes = 0;
-  for (const Residents::Sighting& seen : segments) {
-    census.bytes_by_version[*seen.version] += seen.size;
-    const auto segment = seen.segment.lock();
-    if (!segment || segment->state() != Segment::State::ready) continue;
+  std::map<Census::Version*, Sample> samples;
+  for (const auto& [weak, is_retired] : segments) {
+    // A worker's get is more urgent, if it waits for this core.
+    std::this_thread::yield();
+    poll_sometimes();
+    const auto segment = weak.lock();
+    if (!segment) continue;
+    const auto& provenance = segment->description().provenance;
+    Census::Version& version = census.versions[provenance->content_key];
+    version.provenance = provenance;
+    version.is_retired = is_retired;
+    version.bytes += segment->size();
+    if (segment->state() != Segment::State::ready) continue;
     census.huge_bytes += segment->huge_bytes();
     if (!is_held(segment->file())) continue;
-    census.held_bytes += seen.size;
-    if (sampled_bytes > 0 && std::chrono::steady_clock::now() > until) continue;
-    poll_thread();
-    std::this_thread::yield();  // A worker's get is more urgent, if it waits for this core.
-    sampled_bytes += seen.size;
-    const std::vector<HolderId> holding = holders(segment->file());
-    for (const HolderId holder : holding) census.bytes_by_holder[holder] += seen.size;
-    if (!holding.empty()) census.saved_bytes += seen.size * (holding.size() - 1);
+    Sample& sample = samples[&version];
+    sample.held_bytes += segment->size();
+    if (sample.counted_bytes > 0 && std::chrono::steady_clock::now() > until) continue;
+    sample.counted_bytes += segment->size();
+    for (const HolderId holder : holders(segment->file())) {
+      version.holders[holder].bytes += segment->size();
+      version.holders[holder].dtypes |= segment->dtypes();
+    }
   }
-  census.is_estimate = sampled_bytes < census.held_bytes;
-  if (!census.is_estimate) return census;
-  const double scale = static_cast<double>(census.held_bytes) / static_cast<double>(sampled_bytes);
-  const auto scale_up = [&](std::uint64_t& bytes) { bytes = static_cast<double>(bytes) * scale; };
-  scale_up(census.saved_bytes);
-  for (auto& [holder, bytes] : census.bytes_by_holder) scale_up(bytes);
+  for (const auto& [version, sample] : samples) {
+    census.is_estimate |= sample.counted_bytes < sample.held_bytes;
+    census.held_bytes += sample.held_bytes;
+    const double scale =
+        static_cast<double>(sample.held_bytes) / static_cast<double>(sample.counted_bytes);
+    std::uint64_t copies = 0;
+    for (auto& [holder, share] : version->holders) {
+      copies += share.bytes = static_cast<double>(share.bytes) * scale;
+    }
+    census.saved_bytes += copies - std::min(copies, sample.held_bytes);
+  }
   return census;
 }
 

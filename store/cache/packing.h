@@ -11,25 +11,6 @@
 
 namespace tensord {
 
-/// Tells the results of one version apart. Aliases share theirs.
-struct ResultKey {
-  std::uint32_t number;
-  DType dtype;
-  std::string selection{};
-
-  static ResultKey of(const Plan& plan) {
-    if (plan.formula() != nullptr) return {plan.number, plan.dtype, plan.derivation->key};
-    return {plan.number, plan.dtype, plan.cut ? plan.cut->selection.key() : ""};
-  }
-
-  bool operator==(const ResultKey&) const = default;
-
-  friend std::size_t hash_value(const ResultKey& key) {
-    const std::size_t whole = std::size_t{key.number} << 8 | static_cast<std::size_t>(key.dtype);
-    return key.selection.empty() ? whole : whole ^ std::hash<std::string>()(key.selection);
-  }
-};
-
 struct Packing {
   /// One for each segment.
   std::vector<std::unique_ptr<Manifest>> manifests;

@@ -21,7 +21,7 @@ struct Residents::Results {
     bool is_asked_for = false;
   };
 
-  std::shared_ptr<const std::string> version;
+  std::size_t segments = 0;
   boost::unordered_flat_map<ResultKey, Slot> slots{};
   std::uint64_t single_bytes = 0;
 };
@@ -33,17 +33,19 @@ struct Residents::Resident {
   /// The same segment under a count of its own, which Placements share.
   std::shared_ptr<Segment> uses;
   std::shared_ptr<Results> results;
-  std::vector<ResultKey> keys;
   Reservation tables;
   std::int64_t table_bytes;
   std::uint64_t last_use = 0;
   Seen seen = Seen::not_since_use;
 
+  const std::string& version() const { return segment->description().provenance->content_key; }
   bool is_placed() const {
     return uses.use_count() > 1 || segment->state() != Segment::State::ready;
   }
   /// The least that its eviction frees. Tiny results take less than their keys.
-  Amount size() const { return {std::max<std::int64_t>(segment->size(), table_bytes), 1}; }
+  Amount size() const {
+    return {std::max<std::int64_t>(segment->size(), table_bytes - 2 * page_size()), 1};
+  }
 };
 
 /// A resident as it was at one moment.
@@ -108,6 +110,11 @@ void Residents::find(const std::string& version, std::span<const Plan* const> pl
   }
 }
 
+bool Residents::contains(const std::string& version) const {
+  const Lock lock(mutex_);
+  return results_.contains(version);
+}
+
 bool Residents::contains(const std::string& version, const Plan& plan) const {
   const Lock lock(mutex_);
   const auto known = results_.find(version);
@@ -120,27 +127,24 @@ std::uint64_t Residents::single_bytes(const std::string& version) const {
   return known == results_.end() ? 0 : known->second.lock()->single_bytes;
 }
 
-std::shared_ptr<Segment> Residents::add(const std::string& version,
-                                        std::unique_ptr<Manifest> manifest, Reservation reservation,
+std::shared_ptr<Segment> Residents::add(const std::shared_ptr<Segment>& segment,
                                         Reservation tables) {
-  std::vector<ResultKey> keys(manifest->plans.size());
-  std::ranges::transform(manifest->plans, keys.begin(), &ResultKey::of);
-  const auto segment = std::make_shared<Segment>(std::move(manifest), std::move(reservation));
+  const Description& description = segment->description();
+  const std::string& version = description.provenance->content_key;
   std::shared_ptr<Segment> uses(std::make_shared<std::shared_ptr<Segment>>(segment), segment.get());
   const std::int64_t table_bytes = tables.amount().bytes;
 
   const Lock lock(mutex_);
   std::shared_ptr<Results> results = results_[version].lock();
-  if (!results)
-    results = std::make_shared<Results>(Results{std::make_shared<std::string>(version)});
-  results_[version] = results;
+  if (!results) results_[version] = results = std::make_shared<Results>();
+  ++results->segments;
   retired_.erase(version);
   const auto resident = others_.insert(
-      others_.end(),
-      {segment, std::move(uses), results, std::move(keys), std::move(tables), table_bytes});
+      others_.end(), {segment, std::move(uses), results, std::move(tables), table_bytes});
   by_id_.emplace(segment->id(), resident);
-  for (std::size_t i = 0; i < resident->keys.size(); ++i) {
-    results->slots.emplace(resident->keys[i], Results::Slot{resident, segment->extents()[i].begin});
+  for (std::size_t i = 0; i < description.keys.size(); ++i) {
+    results->slots.emplace(description.keys[i],
+                           Results::Slot{resident, description.extents[i].begin});
   }
   ++totals_.segments;
   totals_.bytes += segment->size();
@@ -154,11 +158,15 @@ bool Residents::remove_if(std::uint64_t id, const Choice& choice) {
   if (found == by_id_.end() || !choice(*found->second)) return false;
   Resident& resident = *found->second;
   Results& results = *resident.results;
-  if (results.slots.size() == resident.keys.size()) {
-    results_.erase(*results.version);
-    retired_.erase(*results.version);
+  if (--results.segments == 0) {
+    results_.erase(resident.version());
+    retired_.erase(resident.version());
   } else {
-    for (const ResultKey& key : resident.keys) results.slots.erase(key);
+    for (const ResultKey& key : resident.segment->description().keys) {
+      const auto slot = results.slots.find(key);
+      if (slot != results.slots.end() && &*slot->second.resident == &resident)
+        results.slots.erase(slot);
+    }
   }
   --totals_.segments;
   totals_.bytes -= resident.segment->size();
@@ -263,7 +271,7 @@ Amount Residents::evict(Amount wanted, bool is_trial) {
 std::uint64_t Residents::evict(const std::string& version) {
   std::uint64_t bytes = 0;
   for (const Look& look : find_unused(kAll, [&](const Resident& resident) {
-         return version.empty() || *resident.results->version == version;
+         return version.empty() || resident.version() == version;
        })) {
     if (remove_if(look.id, std::bind_front(&Look::still_holds, &look))) bytes += look.bytes;
   }
@@ -281,7 +289,7 @@ void Residents::tidy() {
       4 * kHeldAtOnce, [](const Resident& /*any*/) { return true; }, lock);
   if (retired_.empty()) return;
   lock.unlock();
-  evict(kAll, false, [&](const Resident& r) { return retired_.contains(*r.results->version); });
+  evict(kAll, false, [&](const Resident& r) { return retired_.contains(r.version()); });
 }
 
 std::vector<Residents::Sighting> Residents::sightings() const {
@@ -290,7 +298,7 @@ std::vector<Residents::Sighting> Residents::sightings() const {
   const Lock lock(mutex_);
   for (const List* list : {&held_, &others_}) {
     for (const Resident& r : *list) {
-      all.push_back({r.segment->id(), r.segment->size(), r.results->version, r.segment});
+      all.push_back({r.segment, !retired_.empty() && retired_.contains(r.version())});
     }
   }
   return all;

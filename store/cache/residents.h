@@ -30,10 +30,8 @@ class Residents {
  public:
   /// A way to look at a segment that is no use of it.
   struct Sighting {
-    std::uint64_t id;
-    std::uint64_t size;
-    std::shared_ptr<const std::string> version;
     std::weak_ptr<const Segment> segment;
+    bool is_retired;
   };
 
   struct Totals {
@@ -49,15 +47,15 @@ class Residents {
   void find(const std::string& version, std::span<const Plan* const> plans, Use use,
             std::span<Placement> placements);
 
+  bool contains(const std::string& version) const;
   bool contains(const std::string& version, const Plan& plan) const;
 
   /// The bytes of the whole tensors that were asked for one at a time.
   std::uint64_t single_bytes(const std::string& version) const;
 
-  /// Adds a pending segment, none of whose results is here, and returns a use of it. `tables` is
-  /// for what it takes here.
-  std::shared_ptr<Segment> add(const std::string& version, std::unique_ptr<Manifest> manifest,
-                               Reservation reservation, Reservation tables);
+  /// Returns a use of the segment. `tables` is for what it takes here. A result that is here
+  /// already keeps its place.
+  std::shared_ptr<Segment> add(const std::shared_ptr<Segment>& segment, Reservation tables);
 
   /// A use of a segment. Null if it has been evicted.
   std::shared_ptr<Segment> use(std::uint64_t id);

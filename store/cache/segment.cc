@@ -11,20 +11,25 @@ std::uint64_t Manifest::segment_size() const {
   return huge - end <= end / 25 ? huge : round_up(end, page_size());
 }
 
-std::vector<Extent> Manifest::extents() const {
-  std::vector<Extent> all(plans.size());
-  for (std::size_t i = 0; i < plans.size(); ++i)
-    all[i] = {offsets[i], offsets[i] + plans[i].bytes()};
-  return all;
+Description Manifest::describe(std::shared_ptr<const Provenance> provenance) const {
+  Description description{
+      .id = unique_id(), .size = segment_size(), .provenance = std::move(provenance)};
+  description.keys.reserve(plans.size());
+  description.extents.reserve(plans.size());
+  for (std::size_t i = 0; i < plans.size(); ++i) {
+    description.keys.push_back(ResultKey::of(plans[i]));
+    description.extents.push_back({offsets[i], offsets[i] + plans[i].bytes()});
+  }
+  return description;
 }
 
-Segment::Segment(std::shared_ptr<const Manifest> manifest, Reservation reservation)
-    : id_(unique_id()),
-      size_(manifest->segment_size()),
-      extents_(manifest->extents()),
-      owner_(manifest->snapshot->owner()),
+Segment::Segment(Description description, std::shared_ptr<const Manifest> manifest,
+                 Reservation reservation)
+    : description_(std::move(description)),
       reservation_(std::move(reservation)),
-      manifest_(std::move(manifest)) {}
+      manifest_(std::move(manifest)) {
+  for (const ResultKey& key : description_.keys) dtypes_.set(static_cast<std::size_t>(key.dtype));
+}
 
 std::shared_ptr<const Manifest> Segment::manifest() {
   const std::lock_guard lock(mutex_);
@@ -36,8 +41,8 @@ bool Segment::claim() {
   return std::exchange(manifest_, nullptr) != nullptr;
 }
 
-void Segment::publish(Fd sealed, std::uint64_t huge_bytes) {
-  reservation_.note_written(size_);
+void Segment::publish(Deposited sealed, std::uint64_t huge_bytes) {
+  reservation_.note_written(size());
   const std::lock_guard lock(mutex_);
   if (state_ != State::pending) return;
   file_ = std::move(sealed);

@@ -7,8 +7,8 @@
 #include <mutex>
 #include <vector>
 
+#include "store/cache/description.h"
 #include "store/os/holds.h"
-#include "store/source/snapshot.h"
 
 namespace tensord {
 
@@ -23,7 +23,9 @@ struct Manifest {
   std::uint64_t end = 0;
 
   std::uint64_t segment_size() const;
-  std::vector<Extent> extents() const;
+
+  /// Of a new segment for it.
+  Description describe(std::shared_ptr<const Provenance> provenance) const;
 };
 
 /// Shared memory that holds some results. It is filled once, by whoever claims it, and is
@@ -32,16 +34,19 @@ class Segment {
  public:
   enum class State { pending, ready, abandoned };
 
-  /// `reservation` is for its size and its descriptor.
-  Segment(std::shared_ptr<const Manifest> manifest, Reservation reservation);
+  /// `reservation` is for its size and its descriptor. One that is built already has no manifest.
+  Segment(Description description, std::shared_ptr<const Manifest> manifest,
+          Reservation reservation);
 
-  std::uint64_t id() const { return id_; }
-  std::uint64_t size() const { return size_; }
+  const Description& description() const { return description_; }
+  std::uint64_t id() const { return description_.id; }
+  std::uint64_t size() const { return description_.size; }
   State state() const { return state_; }
   /// Where its results lie.
-  const std::vector<Extent>& extents() const { return extents_; }
+  const std::vector<Extent>& extents() const { return description_.extents; }
   /// As in Snapshot.
-  std::optional<uid_t> owner() const { return owner_; }
+  std::optional<uid_t> owner() const { return description_.provenance->owner; }
+  const DTypeSet& dtypes() const { return dtypes_; }
 
   /// Null once the segment has been claimed.
   std::shared_ptr<const Manifest> manifest();
@@ -49,7 +54,7 @@ class Segment {
   /// True for the first caller alone, who must then publish or abandon the segment.
   bool claim();
   /// The first of these two counts. Anyone may abandon a segment whose builder is stuck.
-  void publish(Fd sealed, std::uint64_t huge_bytes);
+  void publish(Deposited sealed, std::uint64_t huge_bytes);
   void abandon();
 
   Reservation& reservation() { return reservation_; }
@@ -58,16 +63,14 @@ class Segment {
   bool wait(const Poll& poll);
 
   /// These two need a segment that is ready.
-  const Fd& file() const { return file_; }
+  const Fd& file() const { return file_.file; }
   std::uint64_t huge_bytes() const { return huge_bytes_; }
 
  private:
-  const std::uint64_t id_;
-  const std::uint64_t size_;
-  const std::vector<Extent> extents_;
-  const std::optional<uid_t> owner_;
+  const Description description_;
+  DTypeSet dtypes_;
   Reservation reservation_;
-  Fd file_;
+  Deposited file_;
   std::uint64_t huge_bytes_ = 0;
 
   std::mutex mutex_;

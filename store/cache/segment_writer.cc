@@ -81,9 +81,9 @@ void SegmentWriter::write(Parts piece, const Target::Fill& fill) {
   write_memory(file_, begin, {buffer.get(), end - begin});
 }
 
-Fd SegmentWriter::finish() {
+Fd SegmentWriter::finish(const std::optional<Label>& label) {
   mapping_ = {};
-  seal(file_);
+  label ? label_and_seal(file_, *label) : seal(file_);
   return std::move(file_);
 }
 

@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "store/os/depot.h"
 #include "store/os/holds.h"
 #include "store/source/snapshot.h"
 
@@ -15,8 +16,8 @@ class SegmentWriter {
   /// Pieces must not share a huge page, but for a block that straddles into the later piece's.
   void write(Parts piece, const Target::Fill& fill);
 
-  /// Seals the memory, and gives it up.
-  Fd finish();
+  /// Seals the memory, with `label` if there is one, and gives it up.
+  Fd finish(const std::optional<Label>& label = std::nullopt);
 
   /// Whether pieces are likely to be written in place, and not through a buffer.
   bool writes_in_place() const { return !mapping_.bytes().empty() && !refused_; }

@@ -7,6 +7,10 @@
 
 namespace tensord {
 
+/// What a request takes for each result beyond its plan, in the lists that lead to a segment or a
+/// reply.
+inline constexpr std::uint64_t kBytesPerResult = 256;
+
 /// Where a worker finds a result: in a segment, in a direct file or, if it is empty, nowhere.
 struct Place {
   Placement placement{};

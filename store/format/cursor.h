@@ -42,6 +42,9 @@ class Cursor {
     return std::bit_cast<Number>(raw);
   }
 
+  /// As Writer::sequence has written it.
+  std::string string() { return std::string(text<std::uint32_t>()); }
+
   /// A length of type `Length`, then that many bytes.
   template <typename Length>
   std::string_view text() {
@@ -56,6 +59,25 @@ class Cursor {
   bool ends_file_;
   std::uint64_t position_ = 0;
   bool big_endian_ = false;
+};
+
+/// Writes what a Cursor on this host reads back. A sequence comes after its length, in 32 bits.
+class Writer {
+ public:
+  template <typename Plain>
+  Writer& plain(const Plain& value) {
+    bytes.append(reinterpret_cast<const char*>(&value), sizeof(value));
+    return *this;
+  }
+
+  template <typename Sequence>
+  Writer& sequence(const Sequence& items) {
+    plain(static_cast<std::uint32_t>(items.size()));
+    bytes += as_text(std::as_bytes(std::span(items)));
+    return *this;
+  }
+
+  std::string bytes;
 };
 
 /// The end of a message about missing bytes. Only a file that is short suggests a cause.

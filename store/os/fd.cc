@@ -24,6 +24,10 @@ Fd Fd::reopen() const {
   return {open(proc_path().c_str(), O_RDONLY | O_CLOEXEC), "cannot open the file"};
 }
 
+Fd Fd::duplicate(int descriptor) {
+  return {fcntl(descriptor, F_DUPFD_CLOEXEC, 0), "cannot pass on a descriptor"};
+}
+
 void write_all(int descriptor, std::span<const std::byte> bytes, std::string_view what,
                std::optional<std::uint64_t> offset) {
   while (!bytes.empty()) {

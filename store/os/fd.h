@@ -33,6 +33,10 @@ class Fd {
   /// The same file, read-only, with an offset and locks of its own.
   Fd reopen() const;
 
+  /// Another descriptor of the same open file.
+  static Fd duplicate(int descriptor);
+  Fd duplicate() const { return duplicate(descriptor_); }
+
  private:
   int descriptor_ = -1;
 };

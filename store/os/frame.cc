@@ -34,31 +34,6 @@ struct Control {
   alignas(cmsghdr) std::array<char, CMSG_SPACE(kMaxDescriptors * sizeof(int))> bytes;
 };
 
-/// One sendmsg. It advances `buffers` past what was sent. The descriptors go with the first byte.
-ssize_t send_some(int socket, std::span<iovec> buffers, std::span<const int> descriptors) {
-  msghdr packet{};
-  packet.msg_iov = buffers.data();
-  packet.msg_iovlen = buffers.size();
-  Control control{};
-  if (!descriptors.empty()) {
-    packet.msg_control = control.bytes.data();
-    packet.msg_controllen = CMSG_SPACE(descriptors.size_bytes());
-    cmsghdr* rights = CMSG_FIRSTHDR(&packet);
-    rights->cmsg_level = SOL_SOCKET;
-    rights->cmsg_type = SCM_RIGHTS;
-    rights->cmsg_len = CMSG_LEN(descriptors.size_bytes());
-    std::ranges::copy(descriptors, reinterpret_cast<int*>(CMSG_DATA(rights)));
-  }
-  const ssize_t sent = sendmsg(socket, &packet, MSG_NOSIGNAL);
-  std::size_t left = std::max<ssize_t>(sent, 0);
-  for (iovec& buffer : buffers) {
-    const std::size_t taken = std::min(left, buffer.iov_len);
-    buffer = {static_cast<char*>(buffer.iov_base) + taken, buffer.iov_len - taken};
-    left -= taken;
-  }
-  return sent;
-}
-
 /// One recvmsg. Descriptors that come are appended to `descriptors`, or closed if `room` is 0.
 /// Fails with EMFILE, having lost the bytes, if there are more, or this process cannot take them.
 ssize_t receive_some(int socket, std::span<std::byte> out, std::vector<Fd>& descriptors,
@@ -90,6 +65,30 @@ void handle_failure(const Poll& poll) {
 }
 
 }  // namespace
+
+ssize_t send_some(int socket, std::span<iovec> buffers, std::span<const int> descriptors) {
+  msghdr packet{};
+  packet.msg_iov = buffers.data();
+  packet.msg_iovlen = buffers.size();
+  Control control{};
+  if (!descriptors.empty()) {
+    packet.msg_control = control.bytes.data();
+    packet.msg_controllen = CMSG_SPACE(descriptors.size_bytes());
+    cmsghdr* rights = CMSG_FIRSTHDR(&packet);
+    rights->cmsg_level = SOL_SOCKET;
+    rights->cmsg_type = SCM_RIGHTS;
+    rights->cmsg_len = CMSG_LEN(descriptors.size_bytes());
+    std::ranges::copy(descriptors, reinterpret_cast<int*>(CMSG_DATA(rights)));
+  }
+  const ssize_t sent = sendmsg(socket, &packet, MSG_NOSIGNAL);
+  std::size_t left = std::max<ssize_t>(sent, 0);
+  for (iovec& buffer : buffers) {
+    const std::size_t taken = std::min(left, buffer.iov_len);
+    buffer = {static_cast<char*>(buffer.iov_base) + taken, buffer.iov_len - taken};
+    left -= taken;
+  }
+  return sent;
+}
 
 Frame Frame::of(const Error& error) {
   return {Kind::error, static_cast<std::uint8_t>(error.code()), error.what()};

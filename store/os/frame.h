@@ -2,6 +2,8 @@
 // the store to its HDF5 helper. docs/protocol.md describes the bytes.
 #pragma once
 
+#include <sys/uio.h>
+
 #include <cstdint>
 #include <string_view>
 #include <vector>
@@ -21,7 +23,16 @@ inline constexpr std::size_t kMaxFrameBytes = 32 << 20;
 /// The connection failed, as opposed to the call. Another connection may do better.
 class Disconnected : public Error {
  public:
-  explicit Disconnected(const std::string& message) : Error(ErrorCode::unavailable, message) {}
+  /// What there is to show for the other side.
+  enum class Sign { none, was_there_lately, was_in_this_call };
+
+  explicit Disconnected(const std::string& message, Sign sign = Sign::none)
+      : Error(ErrorCode::unavailable, message), sign_(sign) {}
+
+  Sign sign() const { return sign_; }
+
+ private:
+  Sign sign_;
 };
 
 struct Frame {
@@ -43,6 +54,9 @@ struct Frame {
   Bytes data{};
   std::vector<Fd> descriptors{};
 };
+
+/// One sendmsg. It advances `buffers` past what was sent. The descriptors go with the first byte.
+ssize_t send_some(int socket, std::span<iovec> buffers, std::span<const int> descriptors);
 
 /// Sends and receives frames on a blocking Unix socket, which it does not own.
 ///

@@ -92,11 +92,16 @@ void seal(const Fd& file) {
   }
 }
 
-bool is_sealed_and_whole(const Fd& file, std::uint64_t size) {
+std::optional<std::uint64_t> sealed_size(const Fd& file) {
   const int seals = fcntl(file.get(), F_GET_SEALS);
   struct stat status {};
-  return seals >= 0 && (seals & kSeals) == kSeals && fstat(file.get(), &status) == 0 &&
-         std::cmp_equal(status.st_size, size) && lseek(file.get(), 0, SEEK_HOLE) == status.st_size;
+  const bool is_sealed =
+      seals >= 0 && (seals & kSeals) == kSeals && fstat(file.get(), &status) == 0;
+  return is_sealed ? std::optional(status.st_size) : std::nullopt;
+}
+
+bool is_sealed_and_whole(const Fd& file, std::uint64_t size) {
+  return sealed_size(file) == size && std::cmp_equal(lseek(file.get(), 0, SEEK_HOLE), size);
 }
 
 }  // namespace tensord

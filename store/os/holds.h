@@ -35,6 +35,9 @@ Fd make_memory_file(const char* name, std::uint64_t size);
 /// Forbids every change to a memory file, by anyone and for good.
 void seal(const Fd& file);
 
+/// Nothing unless `file` is a sealed memory file.
+std::optional<std::uint64_t> sealed_size(const Fd& file);
+
 /// Whether `file` is a sealed memory file of `size` bytes with no holes, which a reader would fill.
 bool is_sealed_and_whole(const Fd& file, std::uint64_t size);
 

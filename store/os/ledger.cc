@@ -108,6 +108,18 @@ bool Reservation::try_grow(Amount more) {
   return ledger_->take(*this, more);
 }
 
+void Reservation::add_existing(std::uint64_t bytes) {
+  const Amount more = bytes_amount(bytes);
+  const std::lock_guard lock(ledger_->mutex_);
+  for (Amount* sum :
+       {&amount_, &ledger_->account(kind_).used, &ledger_->used_, &ledger_->capacity_}) {
+    *sum += more;
+  }
+  if (kind_ != Expense::segments) return;
+  written_ += more.bytes;
+  ledger_->written_ += more.bytes;
+}
+
 void Reservation::shrink(Amount less) {
   const std::lock_guard lock(ledger_->mutex_);
   ledger_->give_back(*this, less);

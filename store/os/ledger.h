@@ -97,6 +97,9 @@ class Reservation {
   /// Takes only what is free. It is for what can be done without, and may be called under any lock.
   bool try_grow(Amount more);
 
+  /// Counts memory that is there already, whether or not there is room for it.
+  void add_existing(std::uint64_t bytes);
+
   void shrink(Amount less);
   void release();
 

@@ -8,6 +8,11 @@
 
 namespace tensord {
 
+/// Results outlive the daemon, and the next one serves them only if it has this same number. Raise
+/// it with any change to the bytes that a key stands for: in a reader, a kernel, the spelling of a
+/// key or the order of DType. A test fails until you do.
+inline constexpr std::uint32_t kDecoderRevision = 1;
+
 /// Gives the file that holds an entry. Only the bytes that for_each_input() names need be there.
 using FileOf = std::function<Bytes(const Entry&)>;
 

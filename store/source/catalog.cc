@@ -7,6 +7,7 @@
 
 #include "store/base/fail.h"
 #include "store/base/text.h"
+#include "store/format/cursor.h"
 #include "store/os/heap_meter.h"
 
 namespace tensord {
@@ -24,21 +25,28 @@ std::size_t file_count(const Snapshot& snapshot) {
 
 }  // namespace
 
+bool Catalog::Record::is_idle() const {
+  return snapshot.use_count() == 1 && std::ranges::none_of(holds, [](const auto& each) {
+           return is_held(each->deposited.file);
+         });
+}
+
 bool Catalog::Record::is_named() const {
   return std::ranges::any_of(names, [](const auto& name) { return name.second; });
 }
 
 Amount Catalog::Record::size() const {
   return bytes_amount(snapshot->index_bytes()) +
-         descriptors_amount(snapshot->files().size() + (holds ? 1 : 0));
+         descriptors_amount(snapshot->files().size() + holds.size());
 }
 
 Catalog::Catalog(std::vector<std::unique_ptr<Source>> sources, std::size_t max_files,
-                 OnGone on_gone, DescribeHolder describe_holder)
+                 OnGone on_gone, DescribeHolder describe_holder, Depot* depot)
     : sources_(std::move(sources)),
       max_files_(max_files),
       on_gone_(std::move(on_gone)),
       describe_holder_(std::move(describe_holder)),
+      depot_(depot),
       close_at_(max_files),
       reclaimer_(ledger().add({Expense::indexes, std::bind_front(&Catalog::reclaim, this),
                                [this] { return describe_holders(); }})) {}
@@ -75,14 +83,16 @@ Opened Catalog::open(const std::string& given, const std::string& version, const
   }
   Opened opened;
   try {
-    opened = ask_sources(name, version, lookup);
+    for (std::uint64_t revocations = 0; !opened.snapshot || !remember(opened, revocations);) {
+      revocations = revocations_;
+      opened = ask_sources(name, version, lookup);
+    }
   } catch (const Error& error) {
     if (!version.empty() && error.code() == ErrorCode::bad_checkpoint)
       refuse_gone(given, version, error.what());
     throw;
   }
   const std::string& found = opened.snapshot->version();
-  remember(opened);
   if (version.empty() || version == found) return opened;
   if (auto snapshot = find(opened.name, version)) return {opened.name, std::move(snapshot)};
   if (version == layout_part(found)) {
@@ -93,10 +103,12 @@ Opened Catalog::open(const std::string& given, const std::string& version, const
   refuse_gone(given, version, "It is now " + found + ".");
 }
 
-void Catalog::remember(const Opened& opened) {
+/// Returns false if names have been revoked since the source was asked.
+bool Catalog::remember(const Opened& opened, std::uint64_t revocations) {
   const std::string& version = opened.snapshot->version();
   std::vector<Record> closed;  // Their files close after the lock is released.
   const std::lock_guard lock(mutex_);
+  if (revocations != revocations_) return false;
   Record& record = records_[version];
   if (!record.snapshot) open_files_ += file_count(*opened.snapshot);
   // A version comes back as a new snapshot after an I/O error.
@@ -111,6 +123,7 @@ void Catalog::remember(const Opened& opened) {
   }
   record.names[opened.name] = current->second == version;
   if (open_files_ > close_at_) close_idle(closed);
+  return true;
 }
 
 Catalog::Record Catalog::take(Records::iterator record) {
@@ -178,21 +191,101 @@ Fd Catalog::hold(const Opened& opened, HolderId holder) {
     if (record == records_.end()) {
       fail(ErrorCode::changed, "{} changed, reopen the checkpoint", quote(opened.name));
     }
-    if (!record->second.holds) record->second.holds = fresh;
-    const std::shared_ptr<const Holds> holds = record->second.holds;
+    auto& all = record->second.holds;
+    if (all.empty() && fresh) all.push_back(fresh);
+    const std::shared_ptr<const Holds> holds = all.empty() ? nullptr : all[0];
     lock.unlock();
-    if (holds) return lend(holds->file, holder);
-    fresh = std::make_shared<const Holds>();
-    seal(fresh->file);
+    if (holds) return lend(holds->deposited.file, holder);
+    fresh = make_holds(opened);
   }
 }
 
-void Catalog::load(const Opened& opened, const std::string& alias) {
+std::shared_ptr<const Catalog::Holds> Catalog::make_holds(const Opened& opened) const {
+  auto holds = std::make_shared<Holds>();
+  Fd file = make_memory_file("tensord-version", 1);
+  if (depot_ == nullptr) {
+    seal(file);
+    holds->deposited = {std::move(file)};
+  } else {
+    label_and_seal(file,
+                   {Label::Kind::holds,
+                    Writer().sequence(opened.name).sequence(opened.snapshot->version()).bytes, 1});
+    holds->deposited = depot_->deposit(std::move(file));
+  }
+  return holds;
+}
+
+void Catalog::adopt_holds(Deposited file, const Label& label, const Lookup& lookup) {
+  if (!is_held(file.file)) return;
+  const auto holds = std::make_shared<Holds>();
+  holds->deposited = std::move(file);
+  Cursor in(std::as_bytes(std::span(label.text)), "a label");
+  const std::string name = in.string();
+  const Opened opened = open(name, in.string(), lookup);
+  const std::lock_guard lock(mutex_);
+  const auto record = records_.find(opened.snapshot->version());
+  if (record != records_.end()) record->second.holds.push_back(holds);
+}
+
+void Catalog::load(const Opened& opened) {
   const std::lock_guard lock(mutex_);
   if (const auto record = records_.find(opened.snapshot->version()); record != records_.end()) {
     record->second.loaded = true;
   }
-  if (!alias.empty()) aliases_[alias] = opened.name;
+}
+
+void Catalog::add_alias(const std::string& alias, const Opened& opened, const Lookup& lookup) {
+  std::optional<Opened> hidden;
+  try {
+    hidden = ask_sources(alias, "", lookup);
+  } catch (const Error& error) {
+    if (!is_absent(error) && error.code() != ErrorCode::bad_checkpoint) throw;
+  }
+  if (hidden && hidden->name != opened.name) {
+    fail(ErrorCode::invalid_argument, "the alias {} would hide the checkpoint {}. Choose another.",
+         quote(alias), quote(hidden->name));
+  }
+  const std::lock_guard lock(mutex_);
+  if (alias != opened.name) aliases_[alias] = opened.name;
+}
+
+Catalog::Names Catalog::names() const {
+  const std::lock_guard lock(mutex_);
+  Names names{aliases_, {}};
+  for (const auto& [name, version] : current_versions_) {
+    if (records_.at(version).loaded) names.loaded.insert(name);
+  }
+  return names;
+}
+
+void Catalog::restore_aliases(std::map<std::string, std::string> aliases) {
+  const std::lock_guard lock(mutex_);
+  aliases_.merge(aliases);
+}
+
+void Catalog::revoke(const std::function<bool(const Opened&)>& is_revoked) {
+  std::vector<Opened> revoked;
+  std::unique_lock lock(mutex_);
+  ++revocations_;
+  for (const auto& [version, record] : records_) {
+    for (const auto& [name, is_current] : record.names) revoked.push_back({name, record.snapshot});
+  }
+  lock.unlock();
+  std::erase_if(revoked, std::not_fn(is_revoked));
+  for (const Opened& opened : revoked) {
+    const std::string& name = opened.name;
+    std::optional<Record> closed;
+    lock.lock();
+    std::erase_if(aliases_, [&](const auto& alias) { return alias.second == name; });
+    if (const auto record = records_.find(opened.snapshot->version()); record != records_.end()) {
+      auto& names = record->second.names;
+      if (const auto known = names.extract(name); known && known.mapped())
+        current_versions_.erase(name);
+      if (names.empty()) closed = take(record);
+    }
+    lock.unlock();
+    if (closed) on_gone_(opened.snapshot->content_key());
+  }
 }
 
 std::vector<std::string> Catalog::unload(const std::string& given, const Lookup& lookup) {
@@ -219,11 +312,14 @@ std::size_t Catalog::size() const {
 
 std::vector<Catalog::Listing> Catalog::open_checkpoints() const {
   std::vector<Listing> all;
-  std::vector<std::shared_ptr<const Holds>> holds;
+  std::vector<std::vector<std::shared_ptr<const Holds>>> holds;
   std::unique_lock lock(mutex_);
   for (const auto& [version, record] : records_) {
     Listing& listing = all.emplace_back();
-    listing.opened = {record.names.begin()->first, record.snapshot};
+    const auto current =
+        std::ranges::find_if(record.names, [](const auto& name) { return name.second; });
+    listing.opened = {(record.is_named() ? current : record.names.begin())->first, record.snapshot};
+    listing.is_outdated = record.is_outdated || !record.is_named();
     holds.push_back(record.holds);
     for (const auto& [alias, name] : aliases_) {
       const auto named = record.names.find(name);
@@ -232,7 +328,9 @@ std::vector<Catalog::Listing> Catalog::open_checkpoints() const {
   }
   lock.unlock();
   for (std::size_t i = 0; i < all.size(); ++i) {
-    if (holds[i]) all[i].holders = holders(holds[i]->file);
+    for (const auto& each : holds[i]) {
+      std::ranges::copy(holders(each->deposited.file), std::back_inserter(all[i].holders));
+    }
   }
   std::ranges::stable_sort(all, {}, [](const Listing& listing) { return listing.opened.name; });
   return all;
@@ -264,7 +362,8 @@ void Catalog::sweep() {
     if (record != records_.end()) record->second.sweeping = false;
     if (record != records_.end() && record->second.snapshot == snapshot) {
       snapshot.reset();
-      const bool is_outdated = state == Snapshot::State::outdated || !record->second.is_named();
+      record->second.is_outdated = state == Snapshot::State::outdated;
+      const bool is_outdated = record->second.is_outdated || !record->second.is_named();
       if (state == Snapshot::State::broken || (is_outdated && record->second.is_idle())) {
         closed = take(record);
       }

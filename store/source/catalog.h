@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "store/os/depot.h"
 #include "store/os/holds.h"
 #include "store/source/snapshot.h"
 
@@ -28,11 +29,20 @@ class Catalog {
     Opened opened;
     std::vector<std::string> aliases;
     std::vector<HolderId> holders;
+    /// Whether its name is known to lead elsewhere now, or nowhere.
+    bool is_outdated = false;
+  };
+
+  /// What `load` has been told, which the next daemon must be told again.
+  struct Names {
+    std::map<std::string, std::string> aliases;
+    std::set<std::string> loaded;
   };
 
   /// A name is looked for in `sources` in order. Idle snapshots may keep `max_files` files open.
+  /// `depot` may be null.
   Catalog(std::vector<std::unique_ptr<Source>> sources, std::size_t max_files, OnGone on_gone,
-          DescribeHolder describe_holder);
+          DescribeHolder describe_holder, Depot* depot);
 
   /// An empty `version` means the current one.
   Opened open(const std::string& name, const std::string& version, const Lookup& lookup);
@@ -40,11 +50,27 @@ class Catalog {
   /// A descriptor that keeps the version open while it, or a mapping of it, exists.
   Fd hold(const Opened& opened, HolderId holder);
 
-  /// Keeps `opened` open while it is current, and makes `alias`, unless empty, a name for it.
-  void load(const Opened& opened, const std::string& alias);
+  /// Takes over the holds on a version that were taken at an earlier daemon, unless it is gone.
+  void adopt_holds(Deposited file, const Label& label, const Lookup& lookup);
+
+  /// Keeps `opened` open while it is current.
+  void load(const Opened& opened);
+
+  /// Makes `alias` another name. Throws if it would hide a checkpoint.
+  void add_alias(const std::string& alias, const Opened& opened, const Lookup& lookup);
+
+  Names names() const;
+  void restore_aliases(std::map<std::string, std::string> aliases);
+
+  /// Forgets each name that `is_revoked`, and closes the versions that have none left, whoever has
+  /// them open. It is for a source that has come to admit less.
+  void revoke(const std::function<bool(const Opened&)>& is_revoked);
 
   /// Undoes load, and closes the checkpoint if no client has it open. Returns its content keys.
   std::vector<std::string> unload(const std::string& name, const Lookup& lookup);
+
+  /// What an alias stands for. Any other name stands for itself.
+  std::string resolve(const std::string& name) const;
 
   std::size_t size() const;
   std::vector<Listing> open_checkpoints() const;
@@ -58,28 +84,30 @@ class Catalog {
   /// The file on which a version's holds are taken.
   struct Holds {
     Reservation reservation{Expense::indexes, descriptors_amount(1)};
-    Fd file = make_memory_file("tensord-version", 1);
+    Deposited deposited{};
   };
 
   struct Record {
     std::shared_ptr<const Snapshot> snapshot;
     /// Each name that has led here, and whether it still did when it was last opened.
     std::map<std::string, bool> names;
-    std::shared_ptr<const Holds> holds;
+    /// New holds go on the first. Any others are from earlier daemons.
+    std::vector<std::shared_ptr<const Holds>> holds;
     std::uint64_t last_use = 0;
     bool loaded = false;
     bool sweeping = false;
+    bool is_outdated = false;
 
-    bool is_idle() const { return snapshot.use_count() == 1 && !(holds && is_held(holds->file)); }
+    bool is_idle() const;
     bool is_named() const;
     Amount size() const;
   };
   using Records = std::map<std::string, Record, std::less<>>;
 
-  std::string resolve(const std::string& name) const;
   std::shared_ptr<const Snapshot> find(const std::string& name, const std::string& version);
   Opened ask_sources(const std::string& name, const std::string& version, const Lookup& lookup);
-  void remember(const Opened& opened);
+  bool remember(const Opened& opened, std::uint64_t revocations);
+  std::shared_ptr<const Holds> make_holds(const Opened& opened) const;
   Record take(Records::iterator record);
   std::vector<Records::iterator> idle_records();
   void close_idle(std::vector<Record>& closed);
@@ -90,11 +118,13 @@ class Catalog {
   const std::size_t max_files_;
   const OnGone on_gone_;
   const DescribeHolder describe_holder_;
+  Depot* const depot_;
 
   mutable std::mutex mutex_;
   Records records_;  ///< By version.
   std::map<std::string, std::string> current_versions_;
   std::map<std::string, std::string> aliases_;
+  std::atomic<std::uint64_t> revocations_ = 0;
   std::uint64_t clock_ = 0;
   std::size_t open_files_ = 0;
   std::size_t close_at_;

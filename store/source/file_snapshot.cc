@@ -45,9 +45,10 @@ ReadResources ReadResources::for_this_process() {
           std::make_shared<Staging>(std::min(MemoryGauge().read().total / 16, kMaxStagingBytes))};
 }
 
-FileSnapshot::FileSnapshot(const Member& main, const OpenMember& open_sibling,
+FileSnapshot::FileSnapshot(std::string name, const Member& main, const OpenMember& open_sibling,
                            ReadResources resources, const Poll& poll)
-    : resources_(std::move(resources)),
+    : name_(std::move(name)),
+      resources_(std::move(resources)),
       index_(members_.read_index(main, open_sibling, poll)),
       version_(version_of(index_, files())) {
   // From here on, a fault reads and maps a huge page's worth where the file system can.

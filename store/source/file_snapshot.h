@@ -23,8 +23,8 @@ struct ReadResources {
 class FileSnapshot final : public Snapshot {
  public:
   /// Reads the index, and nothing more.
-  FileSnapshot(const Member& main, const OpenMember& open_sibling, ReadResources resources,
-               const Poll& poll);
+  FileSnapshot(std::string name, const Member& main, const OpenMember& open_sibling,
+               ReadResources resources, const Poll& poll);
 
   ~FileSnapshot() override { resources_.staging->forget(files()); }
 
@@ -32,6 +32,7 @@ class FileSnapshot final : public Snapshot {
 
   const Index& index() const override { return index_; }
   const std::string& version() const override { return version_; }
+  std::string name() const override { return name_; }
   Files files() const override { return members_.files(); }
   std::uint64_t index_bytes() const override { return members_.index_bytes(); }
   State state() const override;
@@ -50,6 +51,7 @@ class FileSnapshot final : public Snapshot {
   std::vector<std::uint32_t> mostly_compressed_files(const ReadRequest& request) const;
   std::vector<Target*> joining_other_reads(const ReadRequest& request) const;
 
+  const std::string name_;
   const ReadResources resources_;
   Members members_;
   const Index index_;

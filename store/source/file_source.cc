@@ -39,17 +39,28 @@ bool is_subfolder_with(const Roots& roots, const Location& folder, const std::st
 
 }  // namespace
 
+std::shared_ptr<const Roots> FileSource::replace_roots(Roots roots) {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(roots_, std::make_shared<Roots>(std::move(roots)));
+}
+
+std::shared_ptr<const Roots> FileSource::roots() {
+  const std::lock_guard lock(mutex_);
+  return roots_;
+}
+
 Member FileSource::map(const Location& location, const std::string& name) {
   if (location.is_folder) fail(ErrorCode::bad_checkpoint, "{} is a folder", quote(name));
   return {name, files_.map(location.handle, location.path), location.direct};
 }
 
-std::string FileSource::main_file_of(const Location& folder, const std::string& variant) {
+std::string FileSource::main_file_of(const Roots& roots, const Location& folder,
+                                     const std::string& variant) {
   const FolderEntries listing = read_folder(folder.handle.proc_path());
   if (listing.error) fail_system("cannot list the folder", listing.error.value());
   const auto is_checkpoint = [&](const std::string& name) {
     try {
-      const Member member = map(roots_.locate_beside(folder, name), name);
+      const Member member = map(roots.locate_beside(folder, name), name);
       // Logs and chat templates start with a brace, as a shard index does.
       return recognise(member.file->bytes()) != nullptr &&
              (!is_shard_index(member.file->bytes()) || has_checkpoint_extension(name));
@@ -63,18 +74,18 @@ std::string FileSource::main_file_of(const Location& folder, const std::string& 
     Names names = listing.folders;
     names.insert(names.end(), listing.files.begin(), listing.files.end());
     std::erase_if(names, [&](const std::string& name) {
-      return name.starts_with('.') || !is_subfolder_with(roots_, folder, name, wanted);
+      return name.starts_with('.') || !is_subfolder_with(roots, folder, name, wanted);
     });
     return names;
   };
   return choose_main_file(
-      {listing.files, is_checkpoint, config_of(roots_, folder, listing.files), subfolders},
-      variant);
+      {listing.files, is_checkpoint, config_of(roots, folder, listing.files), subfolders}, variant);
 }
 
-Member FileSource::map_shard(const Location& main, const std::string& name) try {
+Member FileSource::map_shard(const Roots& roots, const Location& main,
+                             const std::string& name) try {
   const Reservation for_handle(Expense::buffers, descriptors_amount(1));
-  return map(roots_.locate_beside(main, name), name);
+  return map(roots.locate_beside(main, name), name);
 } catch (const Error& error) {
   if (is_circumstance(error)) throw;
   const Names others = other_split(name, read_folder(main.path.parent_path()).files);
@@ -85,12 +96,13 @@ Member FileSource::map_shard(const Location& main, const std::string& name) try 
        quote(name), quote_some(others));
 }
 
-std::shared_ptr<const Snapshot> FileSource::snapshot_of(const Location& location,
+std::shared_ptr<const Snapshot> FileSource::snapshot_of(const Roots& roots, const std::string& name,
+                                                        const Location& location,
                                                         const Poll& poll) {
   const Member main = map(location, location.path.filename());
   const std::uint64_t id = main.file->id();
-  const OpenMember open_sibling = [&](const std::string& name) {
-    return map_shard(location, name);
+  const OpenMember open_sibling = [&](const std::string& shard) {
+    return map_shard(roots, location, shard);
   };
 
   std::vector<std::shared_ptr<const FileSnapshot>> candidates;
@@ -103,7 +115,7 @@ std::shared_ptr<const Snapshot> FileSource::snapshot_of(const Location& location
   for (const auto& candidate : candidates) {
     if (candidate->members().are(main, open_sibling, poll)) return candidate;
   }
-  auto snapshot = std::make_shared<const FileSnapshot>(main, open_sibling, resources_, poll);
+  auto snapshot = std::make_shared<const FileSnapshot>(name, main, open_sibling, resources_, poll);
   lock.lock();
   snapshots_.emplace(id, snapshot);
   snapshots_.prune();
@@ -112,20 +124,22 @@ std::shared_ptr<const Snapshot> FileSource::snapshot_of(const Location& location
 
 std::vector<std::string> FileSource::list(const Lookup& /*lookup*/) {
   const Reservation for_handles(Expense::requests, descriptors_amount(2));
-  return HeapMeter().run([&] { return roots_.list(); });
+  return HeapMeter().run([&] { return roots()->list(); });
 }
 
 Opened FileSource::open(const std::string& name, const std::string& /*version*/,
                         const Lookup& lookup) {
   // For a folder, a file in it, and a look at that.
   const Reservation for_handles(Expense::requests, descriptors_amount(3));
-  Location location = roots_.locate(name);
+  const std::shared_ptr<const Roots> kept = this->roots();
+  const Roots& roots = *kept;
+  Location location = roots.locate(name);
   std::string path = location.path;
   std::filesystem::path shown = name;
   try {
     if (location.is_folder) {
-      const std::string main = main_file_of(location, lookup.variant);
-      location = roots_.locate_beside(location, main);
+      const std::string main = main_file_of(roots, location, lookup.variant);
+      location = roots.locate_beside(location, main);
       shown /= main;
       // The file's own path needs no variant in later calls.
       if (!lookup.variant.empty()) path = location.path;
@@ -133,7 +147,7 @@ Opened FileSource::open(const std::string& name, const std::string& /*version*/,
       fail(ErrorCode::invalid_argument, "it is a file, and only a folder has variants such as {}",
            quote(lookup.variant));
     }
-    return {as_utf8(path), snapshot_of(location, lookup.poll)};
+    return {as_utf8(path), snapshot_of(roots, as_utf8(path), location, lookup.poll)};
   } catch (const Error& error) {
     fail(error.code(), "{}: {}", printable(shown.native()), error.what());
   }

@@ -98,6 +98,14 @@ Roots Roots::everything() {
 }
 
 /// The root whose own name `path` starts with.
+bool Roots::covers(const fs::path& path) const {
+  return std::ranges::any_of(roots_, [&](const Entry& root) {
+    const fs::path base = real(root.path);
+    return is_within(escaped(path), escaped(root.path)) ||
+           (!base.empty() && is_within(escaped(path), escaped(base)));
+  });
+}
+
 const Roots::Entry* Roots::root_of(const fs::path& path) const {
   const auto found =
       std::ranges::find_if(roots_, [&](const Entry& root) { return is_within(path, root.path); });

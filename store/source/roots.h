@@ -43,6 +43,9 @@ class Roots {
 
   bool empty() const { return roots_.empty(); }
 
+  /// Whether an absolute path, as it is written, lies in a root or in what a root resolves to.
+  bool covers(const std::filesystem::path& path) const;
+
   /// What a caller's name for a checkpoint stands for: a path, or else a Hugging Face id. A path
   /// that is not UTF-8 may be spelled as as_utf8 gives it. Throws if that spelling fits two files.
   Location locate(const std::string& name) const;

@@ -66,6 +66,12 @@ class Snapshot {
   /// What the cache files results under. Snapshots with one key have the same bytes.
   virtual const std::string& content_key() const { return version(); }
 
+  /// What another daemon would know the results that have been read so far by.
+  virtual std::string lasting_key() const { return content_key(); }
+
+  /// The name that it was first opened by. Empty if it has none.
+  virtual std::string name() const { return ""; }
+
   /// Promises a caller who named this version that only its very files will be read. Throws if it
   /// is too late for that.
   virtual void keep_to_version() const {}

@@ -1,7 +1,9 @@
-// How a daemon bears a crowd: tensord-crowd busy, or tensord-crowd idle. It prints each figure on a
+// How a daemon bears a crowd: tensord-crowd busy, idle or adopt. It prints each figure on a
 // line, after its name and a tab.
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <map>
 #include <thread>
 
 #include "tests/bench/measure.h"
@@ -13,6 +15,11 @@ namespace {
 using namespace std::chrono_literals;
 
 std::string name_of(int number) { return fmt::format("t{}", number); }
+
+/// A batch of one gets a segment of its own.
+Tensor get_alone(const Checkpoint& checkpoint, int number) {
+  return checkpoint.get_many(std::vector<Request>{{name_of(number)}})[0];
+}
 
 /// The slowest of five seconds of warm gets, while another process repeats `disturb`.
 double slowest_get(const Daemon& daemon, const std::function<void(const Client&)>& disturb) {
@@ -38,9 +45,6 @@ void busy() {
   write_sample(root / "held", vectors(kSegments, 2048));
   write_sample(root / "other", vectors(64, 2048));
   const Daemon daemon({root.path(), "--cache-size", std::to_string((kSegments + 16) * 4096)});
-  const auto get_alone = [](const Checkpoint& checkpoint, int number) {
-    return checkpoint.get_many(std::vector<Request>{{name_of(number)}});
-  };
   const Checkpoint held = daemon.connect().open("held");
   for (int i = 0; i < kSegments; ++i) get_alone(held, i);
   const Baton baton;
@@ -96,12 +100,39 @@ void idle() {
   }
 }
 
+/// The seconds from the start of a daemon that has 5,000 segments to adopt, to its first answer.
+void adopt() {
+  constexpr int kSegments = 5000;
+  const TempDir root;
+  write_sample(root / "model", vectors(kSegments, 64 << 10));
+  const Keeper keeper;
+  Daemon daemon({root.path(), "--keeper", keeper.socket()});
+  const Checkpoint checkpoint = daemon.connect().open("model");
+  std::vector<Tensor> held;
+  held.reserve(kSegments);
+  for (int i = 0; i < kSegments; ++i) held.push_back(get_alone(checkpoint, i));
+  std::array<double, 5> times{};
+  for (double& time : times) {
+    daemon.stop(SIGKILL);
+    const Stopwatch watch;
+    daemon.start();
+    checkpoint.get("t7");
+    time = watch.seconds();
+    require(daemon.stat("adoptions_total") == kSegments && daemon.stat("misses_total") == 0,
+            "all are adopted");
+  }
+  std::ranges::sort(times);
+  fmt::print("5,000 segments\t{}\n", times[times.size() / 2]);
+}
+
 }  // namespace
 }  // namespace tensord::test
 
 int main(int argc, char** argv) {
   try {
-    argc > 1 && std::string_view(argv[1]) == "idle" ? tensord::test::idle() : tensord::test::busy();
+    using namespace tensord::test;
+    const std::map<std::string, void (*)()> jobs{{"busy", busy}, {"idle", idle}, {"adopt", adopt}};
+    jobs.at(argc > 1 ? argv[1] : "")();
   } catch (const std::exception& error) {
     fmt::print(stderr, "tensord-crowd: {}\n", error.what());
     return 1;

@@ -17,13 +17,18 @@ tensord_test(daemon
   mount_test.cc
   naming_test.cc
   operation_test.cc
+  pin_test.cc
   process_test.cc
+  reload_test.cc
+  restart_test.cc
   run_test.cc
   share_test.cc
   stuck_test.cc)
-target_link_libraries(daemon_test PRIVATE grid nlohmann_json::nlohmann_json)
+target_link_libraries(daemon_test PRIVATE grid tensord_keeping nlohmann_json::nlohmann_json)
 set_source_files_properties(cold_test.cc disk_test.cc stuck_test.cc PROPERTIES
   COMPILE_DEFINITIONS FAULTY_FS="${PROJECT_BINARY_DIR}/tests/faulty_fs")
+set_source_files_properties(operation_test.cc restart_test.cc PROPERTIES
+  COMPILE_DEFINITIONS TENSORD_SOURCE="${PROJECT_SOURCE_DIR}")
 add_dependencies(daemon_test faulty_fs)
 
 tensord_test(upstream upstream_test.cc ../support/relay.cc)

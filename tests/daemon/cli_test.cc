@@ -1,3 +1,6 @@
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <nlohmann/json.hpp>
 
 #include "tests/daemon/served.h"
@@ -72,6 +75,38 @@ TEST_CASE_FIXTURE(Cli, "a failure exits with 1, and wrong usage with 2") {
   CHECK_SAYS(err(2, {"get", "model", "w", "--slice", "1:x"}), "1:x");
   CHECK_SAYS(err(2, {"frobnicate"}), "no command \"frobnicate\"");
   CHECK_SAYS(out({"get", "--help"}), "Example");
+}
+
+TEST_CASE_FIXTURE(Cli, "a slip is an error that says what may have been meant") {
+  for (const char* name : {"llama-7b", "mistral"})
+    write_sample(root.path() / name / "model.safetensors", tensors);
+  CHECK_SAYS(err(1, {"warm", "lama-7b"}), "nearest names: \"llama-7b\"");
+  CHECK_SAYS(err(1, {"pin", "Mistral"}), "nearest names: \"mistral\"");
+  CHECK_SAYS(err(2, {"stat"}), "The nearest: \"stats\"");
+  for (const Words& words : {Words{"ls", "model", "x*"}, Words{"warm", "model", "--exclude", "x*"},
+                             Words{"warm", "model", "--include", "w", "--include", "x*"},
+                             Words{"warm", "model", "--shard", "x*=0", "--world-size", "2"}}) {
+    CHECK_SAYS(err(1, words), "no tensor matches \"x*\"");
+  }
+  CHECK_SAYS(err(1, {"load", "mistral", "--as", "llama-7b"}), "would hide the checkpoint");
+  CHECK(open("llama-7b").path() == root / "llama-7b");
+  CHECK_SAYS(err(2, {"warm", "model:f32", "--dtype", "f16"}), "differs");
+  CHECK_SAYS(err(2, {"warm", "model", "--shard", "w", "--world-size", "2"}), "GLOB=DIM");
+
+  const Output raw =
+      run({program("tensorctl"), "--endpoint", daemon.local(), "get", "model", "w", "--raw"},
+          [] { dup2(posix_openpt(O_RDWR | O_NOCTTY), STDOUT_FILENO); });
+  CHECK_SAYS(raw.err, "binary data to the terminal");
+}
+
+TEST_CASE_FIXTURE(Cli, "warm takes a dtype after the name, and builds each rank's shards") {
+  CHECK(json({"warm", "model:f32", "--include", "w", "--shard", "w=-1", "--world-size",
+              "3"})["bytes"] == 4800);
+  for (int rank = 0; rank < 3; ++rank)
+    open().get("w", {.dtype = DType::f32, .shard = Shard{1, rank, 3}});
+  CHECK(daemon.stat("misses_total") == 3);
+  CHECK(json({"warm", "model", "--include", "w", "--shard", "w=0", "--world-size", "2", "--rank",
+              "1"})["bytes"] == 1200);
 }
 
 TEST_CASE_FIXTURE(Cli, "load, warm, evict and unload manage the daemon") {

@@ -74,4 +74,31 @@ TEST_CASE("metrics count requests, errors, bytes and sharing" * doctest::skip(!k
   }
 }
 
+TEST_CASE(
+    "the largest checkpoints get metrics, and all that the dashboard and alerts ask for is there") {
+  const std::string address = free_address();
+  const Served served(vectors(2, 1024), {"--metrics", address, "--metrics-checkpoints", "1"});
+  write_sample(served.root / "a \"large\"\none", vectors(4, 1024));
+  write_sample(served.root / "third", served.tensors);
+  const auto held = served.open("a \"large\"\none").load();
+  for (const char* name : {"model", "third"}) served.open(name).load();
+  CHECK_FAILS(served.open().get("absent"), tensor_not_found, "absent");
+  const std::string text =
+      run({"curl", "-s", "--noproxy", "*", "http://" + address + "/metrics"}).out;
+  CHECK_SAYS(text, R"(tensord_checkpoint_holders{checkpoint=")" + served.root.path().native() +
+                       R"(/a \"large\"\\x0aone",outdated="false"} 1)");
+  CHECK_SAYS(text,
+             R"x(tensord_checkpoint_cached_bytes{checkpoint="(others)",outdated="false"} 8192)x");
+  CHECK(text.find("third") == std::string::npos);
+
+  for (const std::string file : {"alerts.yaml", "dashboard.json"}) {
+    const std::string queries = read_file(TENSORD_SOURCE "/deploy/monitoring/" + file);
+    for (std::size_t at = 0; (at = queries.find("tensord_", at)) != std::string::npos;) {
+      const std::size_t end = queries.find_first_not_of("abcdefghijklmnopqrstuvwxyz_", at);
+      CHECK_SAYS(text, '\n' + queries.substr(at, end - at));
+      at = end;
+    }
+  }
+}
+
 }  // namespace tensord::test

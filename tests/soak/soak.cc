@@ -1,9 +1,9 @@
 // Usage: tensord-soak [SECONDS [SEED]]
 //
 // The daemon has a cgroup of 1 GiB and 1,024 descriptors. 32 workers on both transports ask for
-// random tensors, while workers are killed, files are replaced, and others do the chores of
-// chores.cc. Every result is checked. Afterwards each chore must succeed, and the daemon must end
-// with the descriptors, mappings and memory that it began with.
+// random tensors, while workers are killed, files are replaced, the daemon is restarted, and others
+// do the chores of chores.cc. Every result is checked. Afterwards each chore must succeed, and the
+// daemon must end with the descriptors, mappings and memory that it began with.
 #include <fmt/core.h>
 #include <sys/mman.h>
 
@@ -137,8 +137,9 @@ void soak(std::chrono::seconds length, std::uint32_t seed) {
     write_sample(root / std::to_string(i), contents(versions), versions);
   const Workshop workshop;
   std::optional<MemoryGroup> group;
+  const Keeper keeper;
   Words arguments = workshop.roots();
-  arguments.insert(arguments.begin(), root.path());
+  arguments.insert(arguments.begin(), {"--keeper", keeper.socket(), root.path()});
   if (const std::string obstacle = MemoryGroup::obstacle(); obstacle.empty()) {
     group.emplace(1 << 30);
   } else {
@@ -160,10 +161,18 @@ void soak(std::chrono::seconds length, std::uint32_t seed) {
   for (std::size_t i = 0; i < workers.size(); ++i) start(i);
   std::vector<std::optional<Process>> errands(kChoresAtOnce);
   int kills = 0;
+  int restarts = 0;
+  auto next_restart = Clock::now() + std::min<std::chrono::seconds>(length / 3, 20s);
   for (const auto end = Clock::now() + length; Clock::now() < end;) {
     std::this_thread::sleep_for(1ms * (random() % 200));
     require(daemon.is_running(), "the daemon lives");
     for (auto& worker : workers) require(worker->is_running(), "no worker fails");
+    if (Clock::now() > next_restart) {
+      const int signal = ++restarts % 2 ? SIGKILL : SIGTERM;
+      require(daemon.stop(signal) == (signal == SIGKILL ? 128 + SIGKILL : 0), "the daemon stops");
+      daemon.start();
+      next_restart = Clock::now() + 1s * (random() % 40);
+    }
     for (auto& errand : errands) {
       if (errand && errand->is_running()) continue;
       require(!errand || errand->wait() == 0, "no chore fails");
@@ -183,11 +192,11 @@ void soak(std::chrono::seconds length, std::uint32_t seed) {
 
   fmt::print(
       "{} s, {} workers, {} tensors ({}) checked, {} kills, {} files replaced, {} "
-      "evictions\n"
+      "restarts\n"
       "refused: {} for a changed file, {} for memory or descriptors\n",
       length.count(), kWorkers, with_commas(tally.tensors), human_bytes(tally.bytes), kills,
-      versions - kFiles, with_commas(daemon.stat("evictions_total")),
-      with_commas(tally.refused_for_change), with_commas(tally.refused_for_memory));
+      versions - kFiles, restarts, with_commas(tally.refused_for_change),
+      with_commas(tally.refused_for_memory));
   require(tally.tensors > tally.refused_for_change + tally.refused_for_memory,
           "most requests succeed");
 
@@ -206,8 +215,8 @@ void soak(std::chrono::seconds length, std::uint32_t seed) {
   if (workshop.mount) daemon.connect().unload(workshop.mount->mount / "distant");
   const bool is_back = eventually([&] {
     const Footprint now(daemon, root);
-    // What workers shared has no file, and stays.
-    return now.descriptors <= before.descriptors + daemon.stat("segments") &&
+    // What workers shared has no file, and stays. So does the note of names for the next daemon.
+    return now.descriptors <= before.descriptors + daemon.stat("segments") + 1 &&
            now.mappings == before.mappings &&
            // Each of the allocator's arenas keeps up to 4 MiB, and gRPC its tables.
            (kIsSanitised || now.resident < before.resident + (40 << 20));

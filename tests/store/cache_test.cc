@@ -20,7 +20,7 @@ using Fake = std::shared_ptr<FakeSnapshot>;
 Cache cache_of(std::uint64_t budget) {
   static std::list<Ledger> ledgers;
   ledgers.emplace_back([] { return MemoryState{1ULL << 40, 1ULL << 40}; }).set_budget(budget);
-  return {ledgers.back(), [](HolderId) { return "a test"; }};
+  return {ledgers.back(), [](HolderId) { return "a test"; }, nullptr};
 }
 
 bool is_right(const FakeSnapshot& snapshot, const Plan& plan, Bytes bytes) {

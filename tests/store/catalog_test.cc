@@ -15,7 +15,7 @@ struct FakeCatalog {
   explicit FakeCatalog(std::size_t max_files = 1000)
       : catalog(
             sources(), max_files, [this](const std::string& key) { gone.insert(key); },
-            [](HolderId) { return "a test"; }) {}
+            [](HolderId) { return "a test"; }, nullptr) {}
 
   std::vector<std::unique_ptr<Source>> sources() {
     std::vector<std::unique_ptr<Source>> all;
@@ -108,7 +108,8 @@ TEST_CASE("past the limit on files, the longest idle are closed, but not the hel
     return fake.catalog.open(name, "", {});
   };
   const Fd hold = fake.catalog.hold(open(0), 1);
-  fake.catalog.load(open(1), "alias");
+  fake.catalog.load(open(1));
+  fake.catalog.add_alias("alias", open(1), {});
   for (int number = 2; number < 100; ++number) {
     open(number);
     open(2);

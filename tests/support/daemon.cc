@@ -21,6 +21,19 @@ std::string free_address() {
   return "127.0.0.1:" + std::to_string(ntohs(address.sin_port));
 }
 
+void Keeper::start() {
+  std::filesystem::remove(socket());
+  process_.emplace([&] {
+    require(std::freopen((folder_ / "log").c_str(), "w", stderr) != nullptr, "it has a log");
+    exec({program("tensord-keeper"), socket()});
+  });
+  const auto is_ready = [&] {
+    return std::filesystem::exists(socket()) &&
+           read_file(folder_ / "log").find("ready") != std::string::npos;
+  };
+  require(eventually(is_ready), "the keeper starts");
+}
+
 Daemon::Daemon(Words arguments, Options options)
     : command_(std::move(arguments)), prepare_(std::move(options.prepare)) {
   std::filesystem::permissions(folder_.path(), std::filesystem::perms::all);

@@ -22,6 +22,23 @@ std::string program(const std::string& name);
 /// "127.0.0.1:PORT", for a port that is free now.
 std::string free_address();
 
+/// A real tensord-keeper.
+class Keeper {
+ public:
+  Keeper() { start(); }
+
+  /// Returns when it listens.
+  void start();
+  void stop() { process_.reset(); }
+
+  pid_t pid() const { return process_->pid(); }
+  std::string socket() const { return folder_ / "keeper"; }
+
+ private:
+  TempDir folder_;
+  std::optional<Process> process_;
+};
+
 /// A real tensord, on a socket of its own.
 class Daemon {
  public:

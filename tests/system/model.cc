@@ -1,10 +1,12 @@
 // The model of the system tests, and the worker that loads it. Each element is a hash of its place,
 // so the worker needs no file to check against, and a byte at the wrong offset shows.
 #include <tensord/tensord.h>
+#include <unistd.h>
 
 #include <bit>
 #include <fstream>
 #include <iostream>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -45,9 +47,8 @@ void write_model(const std::string& path, std::uint64_t tensors) {
   file.close();
 }
 
-void check_model(const std::string& checkpoint, std::uint64_t tensors) {
-  const auto loaded =
-      tensord::Client::connect().open(checkpoint).load({.dtype = tensord::DType::f32});
+std::vector<tensord::Tensor> check_model(const std::string& checkpoint, std::uint64_t tensors) {
+  auto loaded = tensord::Client::connect().open(checkpoint).load({.dtype = tensord::DType::f32});
   if (loaded.size() != tensors) throw std::runtime_error("the number of tensors is wrong");
   std::uint64_t place = 0;
   for (const tensord::Tensor& tensor : loaded) {
@@ -59,20 +60,26 @@ void check_model(const std::string& checkpoint, std::uint64_t tensors) {
     }
   }
   if (place != tensors * kTensorElements) throw std::runtime_error("elements are missing");
-  std::cout << place << " values are right\n";
+  std::cout << place << " values are right" << std::endl;
+  return loaded;
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
   const std::vector<std::string> arguments(argv + 1, argv + argc);
-  if (arguments.size() != 3 || (arguments[0] != "write" && arguments[0] != "check")) {
-    std::cerr << "usage: model write FILE MEBIBYTES | model check CKPT MEBIBYTES\n";
+  if (arguments.size() != 3 ||
+      !std::set<std::string>{"write", "check", "hold"}.contains(arguments[0])) {
+    std::cerr << "usage: model write FILE MEBIBYTES | model check|hold CKPT MEBIBYTES\n";
     return 2;
   }
   try {
-    const auto run = arguments[0] == "write" ? write_model : check_model;
-    run(arguments[1], std::stoull(arguments[2]) / kTensorMebibytes);
+    const std::uint64_t tensors = std::stoull(arguments[2]) / kTensorMebibytes;
+    if (arguments[0] == "write") {
+      write_model(arguments[1], tensors);
+    } else if (const auto held = check_model(arguments[1], tensors); arguments[0] == "hold") {
+      pause();
+    }
   } catch (const std::exception& error) {
     std::cerr << "model: " << error.what() << '\n';
     return 1;

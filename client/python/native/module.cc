@@ -233,7 +233,7 @@ void bind_client(nb::module_& module) {
              return tuples(ask<&Client::files>(client, timeout), [](const LoadedFile& file) {
                return nb::make_tuple(file.path, file.version, file.format, file.aliases, file.size,
                                      file.tensors, file.resident_bytes, file.decoded_bytes,
-                                     file.clients, file.hub_id);
+                                     file.clients, file.hub_id, file.outdated, file.pins);
              });
            })
       .def("stats",
@@ -251,6 +251,15 @@ void bind_client(nb::module_& module) {
            [](const Client& client, Timeout timeout, const nb::bytes& path) {
              return ask<&Client::unload>(client, timeout, to_path(path));
            })
+      .def("pin",
+           [](const Client& client, Timeout timeout, const nb::bytes& path, DTypeName dtype) {
+             return ask<&Client::pin>(client, timeout, to_path(path), to_dtype(dtype));
+           })
+      .def("unpin",
+           [](const Client& client, Timeout timeout, const nb::bytes& path) {
+             ask<&Client::unpin>(client, timeout, to_path(path));
+           })
+      .def("reload", ask<&Client::reload, Client>)
       .def("evict", [](const Client& client, Timeout timeout, const nb::bytes& path) {
         return ask<&Client::evict>(client, timeout, to_path(path));
       });

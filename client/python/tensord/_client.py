@@ -9,13 +9,13 @@ import numpy as np
 from . import _native
 from ._checkpoint import Checkpoint
 from ._errors import InvalidArgumentError
-from ._frameworks import Array, framework_named
+from ._frameworks import Array, DTypeLike, dtype_name, framework_named
 
 Path: TypeAlias = str | os.PathLike[str]
 
 
 class LoadedFile(NamedTuple):
-    """A checkpoint that the daemon has open."""
+    """A version that the daemon has open, or has tensors of."""
 
     path: str
     version: str
@@ -30,6 +30,10 @@ class LoadedFile(NamedTuple):
     clients: int
     hub_id: str
     """Such as "org/name", if it is in a Hugging Face cache, and else empty."""
+    outdated: bool
+    """Whether its name leads to another version now, or to none."""
+    pins: list[str]
+    """The dtypes that it is pinned in, or "stored"."""
 
 
 class Client:
@@ -91,7 +95,7 @@ class Client:
         return self._native.checkpoints(self._limit(timeout))
 
     def files(self, *, timeout: float | None = None) -> list[LoadedFile]:
-        """The checkpoints that the daemon has open."""
+        """The versions that the daemon has open, or has tensors of."""
         return list(map(LoadedFile._make, self._native.files(self._limit(timeout))))
 
     def stats(self, *, timeout: float | None = None) -> dict[str, int]:
@@ -112,6 +116,20 @@ class Client:
     def evict(self, checkpoint: Path | None = None, *, timeout: float | None = None) -> int:
         """Frees what no worker holds, of one checkpoint or all. Returns the bytes. For admins."""
         return self._native.evict(self._limit(timeout), os.fsencode(checkpoint or ""))
+
+    def pin(
+        self, checkpoint: Path, dtype: DTypeLike | None = None, *, timeout: float | None = None
+    ) -> int:
+        """Builds a checkpoint and keeps it, whatever its version. Returns its size. For admins."""
+        return self._native.pin(self._limit(timeout), os.fsencode(checkpoint), dtype_name(dtype))
+
+    def unpin(self, checkpoint: Path, *, timeout: float | None = None) -> None:
+        """Undoes `pin`, in every dtype. For admins."""
+        self._native.unpin(self._limit(timeout), os.fsencode(checkpoint))
+
+    def reload(self, *, timeout: float | None = None) -> list[str]:
+        """Has the daemon read its config again, and returns its warnings. For admins."""
+        return self._native.reload(self._limit(timeout))
 
     def _share(
         self,
@@ -160,7 +178,7 @@ def connect(
             inside this process. By default $TENSORD_ENDPOINT, else this user's own daemon, else
             the system's.
         wait: For how many seconds to keep trying while no daemon answers, now and after a restart.
-            By default $TENSORD_WAIT, else 0.
+            By default $TENSORD_WAIT, else 5 for a daemon that was there, else 0.
         timeout: The limit in seconds on this call, and on each later one that is given none.
         token_file: The token to bring. By default $TENSORD_TOKEN_FILE.
         tls_ca: Who signed the daemon's certificate. By default $TENSORD_TLS_CA, else the system's

@@ -45,7 +45,7 @@ node:
   models: {}
   # An origin outside this release, such as grpcs://models.example.com:7400.
   upstream: ""
-  # More keys of the config file, such as {cache-size: 48GiB, preload: ["llama:f32"]}.
+  # More keys of the config file, such as {cache-size: 48GiB, pin: ["llama:f32"]}.
   config: {}
   # The shared tensors count against this limit, and not against the workers'. The cache takes up
   # to 80% of it. The request equals it, because memory that workers hold cannot be given back.
@@ -57,6 +57,13 @@ node:
   nodeSelector: {}
   tolerations: []
   affinity: {}
+
+# The DaemonSet that holds each node's cache while its daemon is replaced. It runs where the daemons
+# do. It has only descriptors, and is not charged for the memory behind them.
+keeper:
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+    limits: {memory: 128Mi}
 
 # The Deployment that the nodes fetch from.
 origin:

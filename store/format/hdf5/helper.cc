@@ -133,8 +133,7 @@ class Helper {
   void ask(Kind kind, const Query& query, int descriptor) {
     const std::string message = encode(query);
     Frame call{Frame::Kind::call, static_cast<std::uint8_t>(kind), message};
-    call.descriptors.emplace_back(fcntl(descriptor, F_DUPFD_CLOEXEC, 0),
-                                  "cannot pass the file to the HDF5 helper");
+    call.descriptors.push_back(Fd::duplicate(descriptor));
     try {
       channel_->send(call, [] {});
     } catch (const Disconnected&) {

@@ -8,29 +8,9 @@ namespace {
 
 constexpr std::uint64_t kNoOffset = -1;
 
-class Writer {
- public:
-  template <typename Plain>
-  Writer& plain(const Plain& value) {
-    bytes.append(reinterpret_cast<const char*>(&value), sizeof(value));
-    return *this;
-  }
-
-  template <typename Sequence>
-  Writer& sequence(const Sequence& items) {
-    plain(static_cast<std::uint32_t>(items.size()));
-    bytes += as_text(std::as_bytes(std::span(items)));
-    return *this;
-  }
-
-  std::string bytes;
-};
-
 Cursor reader(std::string_view payload) {
   return {std::as_bytes(std::span(payload)), "a message of the HDF5 helper"};
 }
-
-std::string read_text(Cursor& cursor) { return std::string(cursor.text<std::uint32_t>()); }
 
 template <typename Item>
 std::vector<Item> read_dimensions(Cursor& cursor) {
@@ -51,7 +31,7 @@ std::string encode(const Query& query) {
 
 Query decode_query(std::string_view payload) {
   Cursor in = reader(payload);
-  return {in.read<Place>(), read_text(in), read_dimensions<Run>(in), in.read<std::uint64_t>()};
+  return {in.read<Place>(), in.string(), read_dimensions<Run>(in), in.read<std::uint64_t>()};
 }
 
 std::string encode(const Dataset& dataset) {
@@ -63,7 +43,7 @@ std::string encode(const Dataset& dataset) {
 
 Dataset decode_dataset(std::string_view payload) {
   Cursor in = reader(payload);
-  Dataset dataset{read_text(in),
+  Dataset dataset{in.string(),
                   in.read<DType>(),
                   read_dimensions<std::int64_t>(in),
                   in.read<std::uint8_t>() != 0,
@@ -84,7 +64,7 @@ std::string encode(const TextPair& pair) {
 
 TextPair decode_pair(std::string_view payload) {
   Cursor in = reader(payload);
-  return {read_text(in), read_text(in)};
+  return {in.string(), in.string()};
 }
 
 }  // namespace tensord::hdf5

@@ -34,6 +34,7 @@ CASES: dict[Case, list[str]] = {
     calls.remote: [*USUAL, "tenfold"],
     calls.latency: ["small"],
     crowds.busy: ["crowd"],
+    crowds.adoption: ["crowd"],
     crowds.idle: ["1,000 files"],
     decoding.formats: ["real"],
     decoding.kernels: ["in cache", "out of cache"],

@@ -24,3 +24,10 @@ def idle(stage: Stage, model: str) -> None:
         Row(f"Idle daemon, {name}", model, {"C++": percent}, "0.5%", 0.5, 1, "% of a core")
         for name, percent in _figures("idle")
     ]
+
+
+def adoption(stage: Stage, model: str) -> None:
+    stage.results.rows += [
+        Row(f"Restart, adopting {name}", model, {"C++": seconds}, "1 s", 1, 1)
+        for name, seconds in _figures("adopt")
+    ]

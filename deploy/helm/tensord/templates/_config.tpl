@@ -22,6 +22,7 @@
   {{- end -}}
 {{- else -}}
   {{- $_ := set $config "group" (int $values.gid) -}}
+  {{- $_ := set $config "keeper" "/run/tensord/keeper.sock" -}}
   {{- with include "tensord.upstream" .root -}}
     {{- $_ := set $config "upstream" . -}}
   {{- end -}}

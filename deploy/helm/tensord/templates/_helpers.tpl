@@ -1,4 +1,4 @@
-{{/* Where a template takes a dict, it has "root", the chart's context, and "role": node or origin. */}}
+{{/* Where a template takes a dict, it has "root", the chart's context, and "role", such as node. */}}
 
 {{- define "tensord.name" -}}
 {{- $release := .root.Release.Name -}}
@@ -19,6 +19,11 @@ labels:
   {{- include "tensord.selector" . | nindent 2 }}
   app.kubernetes.io/version: {{ .root.Chart.AppVersion | quote }}
   app.kubernetes.io/managed-by: {{ .root.Release.Service }}
+{{- end }}
+
+{{/* It takes the chart's context. */}}
+{{- define "tensord.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}
 
 {{- define "tensord.confined" -}}

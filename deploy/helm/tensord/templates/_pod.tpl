@@ -1,3 +1,40 @@
+{{/* Where a pod runs, and as whom. The dict also has the "resources" of its init container. */}}
+{{- define "tensord.podBasics" -}}
+{{- $values := .root.Values -}}
+{{- $own := get $values .role -}}
+automountServiceAccountToken: false
+enableServiceLinks: false
+imagePullSecrets: {{ toJson $values.imagePullSecrets }}
+{{- range $key, $value := pick $own "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
+{{- if $value }}
+{{ $key }}: {{ toJson $value }}
+{{- end }}
+{{- end }}
+# No fsGroup: the kubelet would chown the models, and a new ctime is a new version.
+securityContext:
+  runAsNonRoot: true
+  runAsUser: {{ int $values.uid }}
+  runAsGroup: {{ int $values.gid }}
+  {{- with $values.seLinuxOptions }}
+  seLinuxOptions: {{ toJson . }}
+  {{- end }}
+{{- if and (eq .role "node") $own.chownSocketFolder }}
+initContainers:
+  - name: socket-folder
+    image: {{ include "tensord.image" .root | quote }}
+    imagePullPolicy: {{ $values.image.pullPolicy }}
+    command: [chown, "{{ int $values.uid }}:{{ int $values.gid }}", /run/tensord]
+    securityContext:
+      {{- include "tensord.confined" . | nindent 6 }}
+      capabilities: {drop: [ALL], add: [CHOWN]}
+      runAsNonRoot: false
+      runAsUser: 0
+    resources: {{ toJson .resources }}
+    volumeMounts:
+      - {name: socket, mountPath: /run/tensord}
+{{- end }}
+{{- end }}
+
 {{/* The pod template of either kind of daemon. */}}
 {{- define "tensord.pod" -}}
 {{- $values := .root.Values -}}
@@ -5,8 +42,6 @@
 {{- $isNode := eq .role "node" -}}
 {{- $models := include "tensord.models" . -}}
 {{- $usesSecrets := include "tensord.usesSecrets" .root -}}
-{{- $tag := $values.image.tag | default .root.Chart.AppVersion -}}
-{{- $image := printf "%s:%v" $values.image.repository $tag -}}
 metadata:
   labels:
     {{- include "tensord.selector" . | nindent 4 }}
@@ -18,40 +53,10 @@ metadata:
     {{- toYaml . | nindent 4 }}
     {{- end }}
 spec:
-  automountServiceAccountToken: false
-  enableServiceLinks: false
-  imagePullSecrets: {{ toJson $values.imagePullSecrets }}
-  {{- range $key, $value := pick $own "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
-  {{- if $value }}
-  {{ $key }}: {{ toJson $value }}
-  {{- end }}
-  {{- end }}
-  # No fsGroup: the kubelet would chown the models, and a new ctime is a new version.
-  securityContext:
-    runAsNonRoot: true
-    runAsUser: {{ int $values.uid }}
-    runAsGroup: {{ int $values.gid }}
-    {{- with $values.seLinuxOptions }}
-    seLinuxOptions: {{ toJson . }}
-    {{- end }}
-  {{- if and $isNode $own.chownSocketFolder }}
-  initContainers:
-    - name: socket-folder
-      image: {{ $image | quote }}
-      imagePullPolicy: {{ $values.image.pullPolicy }}
-      command: [chown, "{{ int $values.uid }}:{{ int $values.gid }}", /run/tensord]
-      securityContext:
-        {{- include "tensord.confined" . | nindent 8 }}
-        capabilities: {drop: [ALL], add: [CHOWN]}
-        runAsNonRoot: false
-        runAsUser: 0
-      resources: {{ toJson $own.resources }}
-      volumeMounts:
-        - {name: socket, mountPath: /run/tensord}
-  {{- end }}
+  {{- include "tensord.podBasics" (dict "root" .root "role" .role "resources" $own.resources) | nindent 2 }}
   containers:
     - name: tensord
-      image: {{ $image | quote }}
+      image: {{ include "tensord.image" .root | quote }}
       imagePullPolicy: {{ $values.image.pullPolicy }}
       command: [tensord, --config, /etc/tensord/tensord.toml]
       securityContext:
@@ -71,7 +76,7 @@ spec:
       readinessProbe:
         grpc: {port: {{ int $values.ports.health }}}
         timeoutSeconds: 5
-      # A restart loses the cache, so a busy daemon gets a minute to answer.
+      # A busy daemon gets a minute to answer.
       livenessProbe:
         grpc: {port: {{ int $values.ports.health }}}
         timeoutSeconds: 10

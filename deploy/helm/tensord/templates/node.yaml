@@ -6,9 +6,8 @@ kind: DaemonSet
 metadata:
   {{- include "tensord.metadata" $node | nindent 2 }}
 spec:
-  # A new daemon does not reuse what running workers hold. Were it rolled out under them, the next
-  # worker would put a second copy of each model on the node.
-  updateStrategy: {type: OnDelete}
+  # The new daemon takes the cache from the keeper. The two cannot run side by side.
+  updateStrategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
   selector:
     matchLabels:
       {{- include "tensord.selector" $node | nindent 6 }}

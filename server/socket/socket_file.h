@@ -22,6 +22,9 @@ class SocketFile {
 
   const std::filesystem::path& path() const { return path_; }
 
+  /// Touches the lock file. See lock_path.
+  void show_life() const;
+
   /// Replaces a stale socket, if there is one, with one that listens.
   Fd listen();
 

@@ -1,4 +1,4 @@
-#include "server/socket_file.h"
+#include "server/socket/socket_file.h"
 
 #include <fcntl.h>
 #include <grp.h>
@@ -36,7 +36,7 @@ Fd make_socket(int flags) {
 
 [[noreturn]] void refuse_taken(const fs::path& path) {
   fail(ErrorCode::unavailable,
-       "another daemon is already serving on {}. Stop it, or choose another --socket.",
+       "another daemon is already serving on {}. Stop it, or choose another socket.",
        quote(path.native()));
 }
 
@@ -53,18 +53,22 @@ SocketFile::SocketFile(const std::string& path, std::optional<gid_t> group)
          quote(path_.native()));
   }
   // The lock settles a race between two daemons that both find the socket stale.
-  const std::string lock_path = path_.native() + ".lock";
-  lock_ = Fd(open(lock_path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600),
-             "cannot create " + quote(lock_path));
+  lock_ = Fd(open(lock_path(path_).c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600),
+             "cannot create " + quote(lock_path(path_)));
   if (flock(lock_.get(), LOCK_EX | LOCK_NB) != 0) refuse_taken(path_);
   if (connect(make_socket(SOCK_NONBLOCK).get(), reinterpret_cast<const sockaddr*>(&address),
               sizeof(address)) == 0) {
     refuse_taken(path_);
   }
+  show_life();
 }
 
+void SocketFile::show_life() const { futimens(lock_.get(), nullptr); }
+
 SocketFile::~SocketFile() {
-  if (is_bound_) unlink(path_.c_str());
+  if (!is_bound_) return;
+  show_life();
+  unlink(path_.c_str());
 }
 
 Fd SocketFile::listen() {
