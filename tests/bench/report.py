@@ -41,6 +41,12 @@ PUBLISHED = [
     ("Memory of eight workers, f32", "llama", "safetensors + .float(), twice that of four"),
     ("Memory of eight workers, f32", "llama", "load, then fork"),
     ("Peak memory of four workers in from_pretrained, f32", "mixtral", "the model"),
+    *(
+        (f"Slowest warm get, during {what}", "crowd", "5 ms")
+        for what in ("other warm gets", "scrapes", "refusals", "evictions")
+    ),
+    *((f"Idle daemon, {way}", "1,000 files", "0.5%") for way in ("local", "over gRPC")),
+    ("Restart, adopting 5,000 segments", "crowd", "1 s"),
 ]
 
 
@@ -84,7 +90,7 @@ def table(rows: list[Row]) -> str:
 
 def chart(rows: list[Row]) -> str:
     """How many times faster than its rival each timed row is, on a logarithmic scale."""
-    rows = [row for row in rows if row.unit == "s"]
+    rows = [row for row in rows if row.unit == "s" and row.model != "crowd"]
     middle, top, step = 640, 50, 26
     height = top + step * len(rows) + 10
 
