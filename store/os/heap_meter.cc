@@ -36,6 +36,7 @@ HeapMeter::~HeapMeter() { return_freed_memory(peak_); }
 HeapMeter* HeapMeter::current() { return own_meter; }
 
 void HeapMeter::settle(std::int64_t allowance) {
+  if (is_refused_) rethrow_refusal();
   if (own_meter == this) used_ += std::exchange(untold, 0);
   if (std::abs(used_ - reserved_) <= allowance) return;
   const std::lock_guard lock(mutex_);
@@ -44,6 +45,7 @@ void HeapMeter::settle(std::int64_t allowance) {
     more > 0 ? reservation_.grow({more}) : reservation_.shrink({-more});
   } catch (const std::exception&) {
     refusal_ = std::current_exception();
+    is_refused_ = true;
     throw;
   }
   peak_ = std::max(peak_, reserved_ += more);

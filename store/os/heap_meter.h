@@ -17,6 +17,9 @@ namespace tensord {
 /// A large allocation is reserved before it is made. Small ones are added up, and reserved at the
 /// next large one or the thread's next poll. So metered work may wait or fail in those two places,
 /// and must be in neither while it holds a lock of the store's, or is inside gRPC.
+///
+/// A refusal is final, since a library may overlook one: simdjson checks only the last of the
+/// buffers that it allocates, and would write to an earlier one that it did not get.
 class HeapMeter {
  public:
   /// Has this thread's allocations go to `meter`, or to none.
@@ -73,6 +76,7 @@ class HeapMeter {
   std::atomic<std::int64_t> reserved_ = 0;
   std::int64_t peak_ = 0;
   std::exception_ptr refusal_;
+  std::atomic<bool> is_refused_ = false;
 };
 
 /// Has the allocator give back to the kernel what `freed` bytes have left empty, if they are many.

@@ -83,6 +83,7 @@ TEST_CASE("50 restarts fail no worker, and make no second copy") {
   };
   const Baton baton;
   std::vector<Process> workers;
+  workers.reserve(8);
   for (int i = 0; i < 8; ++i) {
     workers.emplace_back([&] {
       const std::vector<Tensor> held = load();
@@ -307,7 +308,7 @@ TEST_CASE("a client waits for a daemon only if there was one") {
   const CallOptions impatient{.on_wait = [&] {
     if (++waits == 20) throw Error(ErrorCode::cancelled, "it waits");
   }};
-  const auto connect = [&](ConnectOptions options) {
+  const auto connect = [&](const ConnectOptions& options) {
     waits = 0;
     Client::connect(options, impatient);
   };

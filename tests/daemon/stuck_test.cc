@@ -133,6 +133,7 @@ TEST_CASE("checkpoints that are open over gRPC have no threads, and wake none" *
   const Served served(vectors(1, 8), {}, {.grpc = true});
   const Client client = Client::connect(served.daemon.remote());
   std::vector<Checkpoint> open;
+  open.reserve(1000);
   for (int i = 0; i < 1000; ++i) open.push_back(client.open("model"));
   const pid_t pid = served.daemon.pid();
   CHECK(eventually([&] { return memory_of(pid, "Threads") >> 10 < 30; }));

@@ -5,6 +5,7 @@
 
 #include "store/base/fail.h"
 #include "store/base/wait.h"
+#include "store/os/heap_meter.h"
 #include "tests/support/expect.h"
 #include "tests/support/process.h"
 
@@ -37,6 +38,16 @@ struct Machine {
 };
 
 }  // namespace
+
+TEST_CASE("work that overlooks a refused allocation gets no other, and is not kept") {
+  HeapMeter meter;
+  meter.run([] {
+    CHECK(HeapMeter::note_allocation(kMiB));
+    CHECK_FALSE(HeapMeter::note_allocation(std::size_t{1} << 50));
+    CHECK_FALSE(HeapMeter::note_allocation(kMiB));
+  });
+  CHECK_FAILS(meter.keep(), out_of_memory, "");
+}
 
 TEST_CASE_FIXTURE(Machine, "each kind leaves room for those that work needs next") {
   const Reservation segments = take(Expense::segments, 840);
