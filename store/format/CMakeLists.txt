@@ -29,6 +29,7 @@ tensord_folder(format SOURCES
   safetensors.cc
   shard_index.cc
   shelf.cc
+  tar.cc
   trailing.cc
   zip.cc
   USES tensord_os tensord_tensor

@@ -60,8 +60,9 @@ std::optional<std::string> first_gguf_shard(const std::string& name) {
 }  // namespace
 
 bool has_checkpoint_extension(const std::string& name) {
-  return is_index(name) || ends_with_any(name, {".safetensors", ".bin", ".pt", ".pth", ".ckpt",
-                                                ".gguf", ".h5", ".hdf5", ".keras", ".npy", ".npz"});
+  return is_index(name) ||
+         ends_with_any(name, {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5",
+                              ".hdf5", ".keras", ".npy", ".npz", ".nemo"});
 }
 
 bool has_foreign_extension(const std::string& name) {

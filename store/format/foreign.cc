@@ -51,10 +51,7 @@ std::string_view describe_model(std::string_view file, std::string_view name) {
   if (file.starts_with("lmgg") || file.starts_with("fmgg") || file.starts_with("tjgg")) {
     return "it is in a GGML format from before GGUF, which is not served. Convert it to GGUF.";
   }
-  if (has_at(file, 257, "ustar")) {
-    return "it is a tar archive. If it holds a checkpoint, unpack it. If PyTorch 0.1 wrote it, "
-           "load it with torch.load and save it again.";
-  }
+  if (has_at(file, 257, "ustar")) return "it is a tar archive whose first header is damaged";
   if (file.starts_with("\x1f\x8b")) return "it is compressed with gzip. Decompress it first.";
   if (file.size() > 32 && file[0] == '\x80' && file[1] >= 2 && file[1] <= 5) {
     if (name.ends_with(".metadata")) return kDistributedCheckpoint;

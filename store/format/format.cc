@@ -14,12 +14,14 @@
 #include "store/format/pytorch/pytorch.h"
 #include "store/format/safetensors.h"
 #include "store/format/shard_index.h"
+#include "store/format/tar.h"
 
 namespace tensord {
 namespace {
 
 // The first that recognises a file reads it. HDF5 comes late, because it may start with anything.
 constexpr auto kFormats = std::to_array<Format>({
+    {"tar", is_tar, read_tar},
     {"safetensors", is_safetensors, read_safetensors},
     {"zip", is_archive, read_archive},
     {"gguf", is_gguf, read_gguf},
@@ -52,16 +54,26 @@ const Format* recognise(Bytes bytes) {
   return found == kFormats.end() ? nullptr : found;
 }
 
-Contents read_shard(const Input& input, Siblings& siblings) {
+bool is_checkpoint(const std::string& name, Bytes bytes) {
+  // Logs and chat templates start with a brace too, and a tar archive can hold anything.
+  return recognise(bytes) != nullptr &&
+         (has_checkpoint_extension(name) || !(is_shard_index(bytes) || is_tar(bytes)));
+}
+
+Contents read_member(const Input& input, Siblings& siblings) {
   try {
-    const Format& format = format_of(input);
-    if (format.read == read_shard_index) {
-      fail(ErrorCode::bad_checkpoint, "it is a JSON file, not a shard");
-    }
-    return read_as(format, input, siblings);
+    return read_as(format_of(input), input, siblings);
   } catch (const Error& error) {
     fail(error.code(), "{}: {}", printable(input.name), error.what());
   }
+}
+
+Contents read_shard(const Input& input, Siblings& siblings) {
+  const Format* format = recognise(input.bytes);
+  if (format != nullptr && format->read == read_shard_index) {
+    fail(ErrorCode::bad_checkpoint, "{}: it is a JSON file, not a shard", printable(input.name));
+  }
+  return read_member(input, siblings);
 }
 
 Index read_index(const Input& input, Siblings& siblings) {

@@ -20,6 +20,8 @@ struct Input {
   /// For Entry::file. The main file is 0.
   std::uint32_t number = 0;
   int descriptor = -1;
+  /// Where `bytes` start in the file. It is not zero for a member of a tar archive.
+  std::uint64_t start = 0;
 };
 
 /// The folder that holds the main file, from which a reader opens the other shards.
@@ -49,6 +51,12 @@ struct Format {
 
 /// The format that `bytes` appear to be in, if any.
 const Format* recognise(Bytes bytes);
+
+/// Whether a file in a folder counts as one of its checkpoints.
+bool is_checkpoint(const std::string& name, Bytes bytes);
+
+/// Reads a file on behalf of another, and names it in errors.
+Contents read_member(const Input& input, Siblings& siblings);
 
 /// Reads a file in any format but a shard index. If it is none, the error says what it is.
 Contents read_shard(const Input& input, Siblings& siblings);

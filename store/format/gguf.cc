@@ -132,6 +132,8 @@ Contents read_part(const Input& input) {
     if (__builtin_add_overflow(entry.offset, data, &entry.offset)) {
       fail(ErrorCode::bad_checkpoint, "{} has an offset past any file", quote(entry.name));
     }
+    // The index checks a tensor against the end of its file, but knows of no archive's members.
+    if (input.start != 0) Region(input).place(entry, entry.offset);
   }
   return contents;
 }
@@ -142,7 +144,8 @@ void skip_after_data(const Region& file, Contents& contents) {
   std::uint64_t end = 0;
   try {
     for (const Entry& entry : contents.entries) {
-      end = std::max(end, entry.offset + byte_size(entry.dtype, element_count(entry.shape)));
+      end = std::max(
+          end, entry.offset - file.offset() + byte_size(entry.dtype, element_count(entry.shape)));
     }
   } catch (const Error&) {
     return;  // The index refuses the shape, and names its tensor.

@@ -11,9 +11,10 @@
 namespace tensord {
 
 Region::Region(const Input& input)
-    : mapping_(input.bytes),
+    : mapping_(input.bytes.data() - input.start, input.start + input.bytes.size()),
       descriptor_(input.descriptor),
       file_(input.number),
+      offset_(input.start),
       size_(input.bytes.size()),
       ends_file_(true) {}
 

@@ -144,7 +144,7 @@ class Header {
     contents_.entries[place] = {.name = std::string(name),
                                 .shape = shape_,
                                 .file = input_.number,
-                                .offset = data_start_ + offsets_[0]};
+                                .offset = input_.start + data_start_ + offsets_[0]};
   }
 
   /// Gives each entry its span's dtype, or moves it to the skipped.

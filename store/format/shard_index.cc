@@ -84,41 +84,37 @@ bool is_shard_index(Bytes bytes) {
 // order of their names, and of two tensors with one name the later is the model's.
 Contents read_shard_index(const Input& input, Siblings& siblings) {
   WeightMap map = parse(Region(input));
-  struct Holder {
-    std::uint32_t number;
-    std::string_view file;
-  };
-  std::unordered_map<std::string, Holder> holders;
-  Contents all;
   const std::vector<std::string> files(map.files.begin(), map.files.end());
-  std::vector<std::pair<std::uint32_t, Contents>> shards(files.size());
+  std::vector<Contents> shards(files.size());
   std::atomic<std::size_t> tensors = 0;
   siblings.open_each(files, [&](const Input& shard, std::size_t i) {
-    shards[i] = {shard.number, read_shard(shard, siblings)};
-    check_limit(tensors += shards[i].second.entries.size(), kMaxTensors, "tensors");
+    shards[i] = read_shard(shard, siblings);
+    check_limit(tensors += shards[i].entries.size(), kMaxTensors, "tensors");
   });
+  std::unordered_map<std::string, std::size_t> holders;
   for (std::size_t i = 0; i < files.size(); ++i) {
-    const std::string& file = files[i];
-    auto& [number, shard] = shards[i];
-    if (shard.format == "hdf5") {
+    if (shards[i].format == "hdf5") {
       // An index of HDF5 files names groups or a framework's variables, never the datasets.
-      std::erase_if(map.tensors, [&](const auto& listed) { return listed.second == file; });
-    } else {
-      for (const Entry& entry : shard.entries) {
-        poll_sometimes();
-        holders[entry.name] = {entry.file, file};
-      }
-      for (const SkippedEntry& skipped : shard.skipped) holders[skipped.name] = {number, file};
+      std::erase_if(map.tensors, [&](const auto& listed) { return listed.second == files[i]; });
+      continue;
     }
-    all.append(std::move(shard));
+    for (const Entry& entry : shards[i].entries) {
+      poll_sometimes();
+      holders[entry.name] = i;
+    }
+    for (const SkippedEntry& skipped : shards[i].skipped) holders[skipped.name] = i;
   }
-  std::erase_if(all.entries, [&](const Entry& entry) {
-    const auto holder = holders.find(entry.name);
-    if (holder == holders.end() || holder->second.number == entry.file) return false;
-    all.skipped.push_back({entry.name, fmt::format("it is an earlier copy of the tensor in {}",
-                                                   quote(holder->second.file))});
-    return true;
-  });
+  Contents all;
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    std::erase_if(shards[i].entries, [&](const Entry& entry) {
+      const auto holder = holders.find(entry.name);
+      if (holder == holders.end() || holder->second == i) return false;
+      all.skipped.push_back({entry.name, fmt::format("it is an earlier copy of the tensor in {}",
+                                                     quote(files[holder->second]))});
+      return true;
+    });
+    all.append(std::move(shards[i]));
+  }
   std::erase_if(map.tensors, [&](const auto& listed) { return holders.contains(listed.first); });
   for (const auto& [name, file] : std::map(map.tensors.begin(), map.tensors.end())) {
     all.skipped.push_back(

@@ -7,7 +7,6 @@
 #include "store/base/wait.h"
 #include "store/format/folder.h"
 #include "store/format/format.h"
-#include "store/format/shard_index.h"
 #include "store/os/heap_meter.h"
 
 namespace tensord {
@@ -15,11 +14,11 @@ namespace {
 
 /// Empty unless the folder has a config.json that the daemon may read.
 std::string config_of(const Roots& roots, const Location& folder, const Names& files) try {
-  constexpr std::uintmax_t kMaxBytes = 16 << 20;
   if (std::ranges::find(files, "config.json") == files.end()) return {};
   const Location config = roots.locate_beside(folder, "config.json");
   std::error_code ignored;
-  const bool fits = std::filesystem::file_size(config.handle.proc_path(), ignored) <= kMaxBytes;
+  const bool fits =
+      std::filesystem::file_size(config.handle.proc_path(), ignored) <= kMaxConfigBytes;
   return fits ? read_file(config.handle.proc_path()) : "";
 } catch (const Error& error) {
   if (error.code() != ErrorCode::bad_checkpoint && error.code() != ErrorCode::permission_denied)
@@ -58,12 +57,9 @@ std::string FileSource::main_file_of(const Roots& roots, const Location& folder,
                                      const std::string& variant) {
   const FolderEntries listing = read_folder(folder.handle.proc_path());
   if (listing.error) fail_system("cannot list the folder", listing.error.value());
-  const auto is_checkpoint = [&](const std::string& name) {
+  const auto sniff = [&](const std::string& name) {
     try {
-      const Member member = map(roots.locate_beside(folder, name), name);
-      // Logs and chat templates start with a brace, as a shard index does.
-      return recognise(member.file->bytes()) != nullptr &&
-             (!is_shard_index(member.file->bytes()) || has_checkpoint_extension(name));
+      return is_checkpoint(name, map(roots.locate_beside(folder, name), name).file->bytes());
     } catch (const Error& error) {
       if (is_circumstance(error)) throw;
       // Left out, a checkpoint that is being written would make another look like the only one.
@@ -79,7 +75,7 @@ std::string FileSource::main_file_of(const Roots& roots, const Location& folder,
     return names;
   };
   return choose_main_file(
-      {listing.files, is_checkpoint, config_of(roots, folder, listing.files), subfolders}, variant);
+      {listing.files, sniff, config_of(roots, folder, listing.files), subfolders}, variant);
 }
 
 Member FileSource::map_shard(const Roots& roots, const Location& main,

@@ -10,6 +10,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "store/tensor/codebooks.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "dequantise.cc"
 #include <hwy/foreach_target.h>
@@ -84,6 +86,11 @@ HWY_INLINE IntVector look_up(const Table& table, IntVector indices) {
 #endif
 }
 
+HWY_INLINE IntVector signed_bytes(const void* at, std::size_t i) {
+  const hn::Rebind<std::int8_t, Ints> d;
+  return hn::PromoteTo(Ints(), hn::LoadU(d, static_cast<const std::int8_t*>(at) + i));
+}
+
 /// out[i] = scale * integers(i), for i below kCount.
 template <std::size_t kCount, typename Integers>
 HWY_INLINE void scaled(float* out, float scale, const Integers& integers) {
@@ -128,10 +135,7 @@ HWY_INLINE void q5_1(Block in, float* out) {
 
 // f16 scale | 32 signed bytes
 HWY_INLINE void q8_0(Block in, float* out) {
-  const auto* values = reinterpret_cast<const std::int8_t*>(in + 2);
-  scaled<32>(out, half(in), [=](std::size_t i) HWY_ATTR {
-    return hn::PromoteTo(Ints(), hn::LoadU(hn::Rebind<std::int8_t, Ints>(), values + i));
-  });
+  scaled<32>(out, half(in), [=](std::size_t i) HWY_ATTR { return signed_bytes(in + 2, i); });
 }
 
 // f16 scale | 16 bytes of indices
@@ -219,6 +223,210 @@ HWY_INLINE void iq4_xs(Block in, float* out) {
   }
 }
 
+// 64 bytes of 2 bits | f16 scale
+HWY_INLINE void tq2_0(Block in, float* out) {
+  const float scale = half(in + 64);
+  for (int g = 0; g < 16; ++g) {
+    scaled<16>(out + 16 * g, scale,
+               [=](std::size_t i) HWY_ATTR { return minus(two_bits(in, g, i), 1); });
+  }
+}
+
+/// The first digit, less one, of bytes that are fractions of 256 in base 3, after they have been
+/// multiplied by `power` of 3 to bring a later digit to the front.
+HWY_INLINE IntVector trits(Block at, IntVector power) {
+  const auto rest = hn::And(hn::Mul(field(at, 0, 8), power), hn::Set(Ints(), 255));
+  return minus(hn::ShiftRight<8>(hn::Add(rest, hn::Add(rest, rest))), 1);
+}
+
+// 32 bytes of five digits | 16 bytes of five digits | 4 bytes of four digits | f16 scale
+HWY_INLINE void tq1_0(Block in, float* out) {
+  const float scale = half(in + 52);
+  for (int digit = 0, power = 1; digit < 5; ++digit, power *= 3) {
+    const auto from = [=](Block at) {
+      return [=](std::size_t i) HWY_ATTR { return trits(at + i, hn::Set(Ints(), power)); };
+    };
+    scaled<32>(out + 32 * digit, scale, from(in));
+    scaled<16>(out + 160 + 16 * digit, scale, from(in + 32));
+  }
+  alignas(64) static constexpr std::int32_t kPowers[kGroup] = {1, 1, 1, 1, 3,  3,  3,  3,
+                                                               9, 9, 9, 9, 27, 27, 27, 27};
+  std::array<std::uint32_t, 4> last;
+  last.fill(word<std::uint32_t>(in + 48));
+  scaled<16>(out + 240, scale, [&](std::size_t i) HWY_ATTR {
+    return trits(reinterpret_cast<Block>(last.data()) + i, hn::Load(Ints(), kPowers + i));
+  });
+}
+
+/// Half of an E4M3 with no sign, to suit kDoubledFp4. Its NaN counts as zero.
+HWY_INLINE float halved_e4m3(std::uint32_t bits) {
+  const std::uint32_t magnitude = bits == 0x7f ? 0 : bits & 0x7f;
+  return magnitude < 8 ? static_cast<float>(magnitude) * 0x1p-10F
+                       : std::bit_cast<float>((magnitude << 20) + ((127U - 7 - 1) << 23));
+}
+
+// 4 E4M3 scales | 4 x 8 bytes of E2M1, each with all its low nibbles before its high ones
+HWY_INLINE void nvfp4(Block in, float* out) {
+  alignas(64) static constexpr std::int32_t kIsHigh[kGroup] = {0, 0, 0, 0, 0, 0, 0, 0,
+                                                               1, 1, 1, 1, 1, 1, 1, 1};
+  for (int g = 0; g < 4; ++g) {
+    std::array<std::uint64_t, 2> twice;
+    twice.fill(word<std::uint64_t>(in + 4 + 8 * g));
+    scaled<16>(out + 16 * g, halved_e4m3(in[g]), [&](std::size_t i) HWY_ATTR {
+      const Block at = reinterpret_cast<Block>(twice.data()) + i;
+      const auto is_low = hn::Eq(hn::Load(Ints(), kIsHigh + i), hn::Zero(Ints()));
+      return look_up(kDoubledFp4, hn::IfThenElse(is_low, field(at, 0, 4), field(at, 4, 4)));
+    });
+  }
+}
+
+/// Eight signed bytes. The IQ1, IQ2 and IQ3 types take their integers from codebooks, in such rows.
+using Row = std::uint64_t;
+constexpr Row kOnes = 0x0101010101010101;
+
+/// For each byte, a row with its bits as ones and zeros.
+constexpr auto kSpread = [] {
+  std::array<Row, 256> rows{};
+  for (Row bits = 0; bits < 256; ++bits) {
+    for (int i = 0; i < 8; ++i) rows[bits] |= (bits >> i & 1) << (8 * i);
+  }
+  return rows;
+}();
+
+/// Seven sign bits, with the eighth that makes their count even.
+constexpr auto kEvenSigns = [] {
+  std::array<std::uint8_t, 128> signs{};
+  for (unsigned bits = 0; bits < 128; ++bits) signs[bits] = bits | std::popcount(bits) % 2 << 7;
+  return signs;
+}();
+
+/// Negates the elements whose bit is set. None of them is zero, so nothing carries.
+HWY_INLINE Row with_signs(Row row, std::uint8_t signs) {
+  return (row ^ (kSpread[signs] * 0xff)) + kSpread[signs];
+}
+
+HWY_INLINE Row joined(std::uint32_t first, std::uint32_t second) {
+  return first | Row{second} << 32;
+}
+
+/// 256 elements: row(r) gives each eight, and scale(g) the scale of each kCount.
+template <std::size_t kCount, typename Rows, typename Scales>
+HWY_INLINE void from_rows(float* out, const Rows& row, const Scales& scale) {
+  // All are stored before any is loaded: a load that spans two fresh stores must wait for them.
+  std::array<Row, 32> rows;
+#pragma GCC unroll 32
+  for (int r = 0; r < 32; ++r) rows[r] = row(r);
+  for (int g = 0; g < static_cast<int>(256 / kCount); ++g) {
+    scaled<kCount>(out + kCount * g, scale(g), [&](std::size_t i) HWY_ATTR {
+      return signed_bytes(rows.data(), kCount * g + i);
+    });
+  }
+}
+
+/// 1, 3, 5 and so on, from nibble `n` of those at `at`.
+HWY_INLINE float odd(Block at, int n) {
+  return static_cast<float>(2 * (at[n / 2] >> (n % 2 * 4) & 15) + 1);
+}
+
+/// The signs of one of the four rows that share the word at `at`, whose top nibble is their scale.
+HWY_INLINE std::uint8_t signs_in_word(Block at, int row) {
+  return kEvenSigns[word<std::uint32_t>(at) >> (7 * (row % 4)) & 127];
+}
+
+// f16 scale | 8 x (4 row numbers | a word of signs and scale)
+HWY_INLINE void iq2_xxs(Block in, float* out) {
+  const float scale = half(in) / 8;
+  from_rows<32>(
+      out,
+      [=](int r) HWY_ATTR {
+        const Block group = in + 2 + r / 4 * 8;
+        return with_signs(kIq2Xxs[group[r % 4]], signs_in_word(group + 4, r));
+      },
+      [=](int g) HWY_ATTR { return scale * odd(in + 6 + 8 * g, 7); });
+}
+
+// f16 scale | 32 x (9-bit row number, 7 signs) | 16 x 4-bit scale
+HWY_INLINE void iq2_xs(Block in, float* out) {
+  const float scale = half(in) / 8;
+  from_rows<16>(
+      out,
+      [=](int r) HWY_ATTR {
+        const auto bits = word<std::uint16_t>(in + 2 + 2 * r);
+        return with_signs(kIq2Xs[bits & 511], kEvenSigns[bits >> 9]);
+      },
+      [=](int g) HWY_ATTR { return scale * odd(in + 66, g); });
+}
+
+// f16 scale | 32 row numbers | 32 bytes of signs | the numbers' top 2 bits | 16 x 4-bit scale
+HWY_INLINE void iq2_s(Block in, float* out) {
+  const float scale = half(in) / 8;
+  from_rows<16>(
+      out,
+      [=](int r) HWY_ATTR {
+        const int high = in[66 + r / 4] >> (r % 4 * 2) & 3;
+        return with_signs(kIq2S[in[2 + r] | high << 8], in[34 + r]);
+      },
+      [=](int g) HWY_ATTR { return scale * odd(in + 74, g); });
+}
+
+// f16 scale | 64 numbers of half rows | 8 words of signs and scale
+HWY_INLINE void iq3_xxs(Block in, float* out) {
+  const float scale = half(in) / 4;
+  from_rows<32>(
+      out,
+      [=](int r) HWY_ATTR {
+        return with_signs(joined(kIq3Xxs[in[2 + 2 * r]], kIq3Xxs[in[3 + 2 * r]]),
+                          signs_in_word(in + 66 + r / 4 * 4, r));
+      },
+      [=](int g) HWY_ATTR { return scale * odd(in + 66 + 4 * g, 7); });
+}
+
+// f16 scale | 64 numbers of half rows | their ninth bits | 32 bytes of signs | 8 x 4-bit scale
+HWY_INLINE void iq3_s(Block in, float* out) {
+  const float scale = half(in);
+  const auto part = [=](int n) { return kIq3S[in[2 + n] | (in[66 + n / 8] >> (n % 8) & 1) << 8]; };
+  from_rows<32>(
+      out,
+      [=](int r) HWY_ATTR { return with_signs(joined(part(2 * r), part(2 * r + 1)), in[74 + r]); },
+      [=](int g) HWY_ATTR { return scale * odd(in + 106, g); });
+}
+
+/// A row of -1, 0 and 1, moved up or down by an eighth, in eighths.
+HWY_INLINE Row eighths(int number, bool is_down) {
+  // Each element is worked on as a number below 128, so that none touches its neighbour.
+  const Row from_zero = ((kIq1S[number] & (3 * kOnes)) + kOnes) & (3 * kOnes);
+  return (8 * from_zero + (is_down ? 128 - 9 : 128 - 7) * kOnes) ^ (128 * kOnes);
+}
+
+// f16 scale | 32 row numbers | 8 x (4 x the numbers' top 3 bits, 3-bit scale, direction)
+HWY_INLINE void iq1_s(Block in, float* out) {
+  const float scale = half(in) / 8;
+  const auto group = [=](int g) { return word<std::uint16_t>(in + 34 + 2 * g); };
+  from_rows<32>(
+      out,
+      [=](int r) HWY_ATTR {
+        return eighths(in[2 + r] | (group(r / 4) >> (r % 4 * 3) & 7) << 8, group(r / 4) >> 15);
+      },
+      [=](int g) HWY_ATTR { return scale * (2 * (group(g) >> 12 & 7) + 1); });
+}
+
+// 32 row numbers | 32 x (the number's top 3 bits, direction) |
+// 4 x (4 x 3-bit scale, a nibble of the f16 scale)
+HWY_INLINE void iq1_m(Block in, float* out) {
+  const std::array<std::uint8_t, 2> bits{static_cast<std::uint8_t>(in[49] >> 4 | (in[51] & 0xf0)),
+                                         static_cast<std::uint8_t>(in[53] >> 4 | (in[55] & 0xf0))};
+  const float scale = half(bits.data()) / 8;
+  from_rows<16>(
+      out,
+      [=](int r) HWY_ATTR {
+        const int high = in[32 + r / 2] >> (r % 2 * 4);
+        return eighths(in[r] | (high & 7) << 8, high & 8);
+      },
+      [=](int g) HWY_ATTR {
+        return scale * (2 * (word<std::uint16_t>(in + 48 + g / 4 * 2) >> (g % 4 * 3) & 7) + 1);
+      });
+}
+
 template <DType dtype, void (*kDecodeBlock)(Block, float*)>
 void decode(const std::byte* HWY_RESTRICT in, std::size_t count, float* HWY_RESTRICT out) {
   const DTypeInfo type = info(dtype);
@@ -241,9 +449,19 @@ Decoder find_block_decoder(DType dtype) {
     case DType::q4_k: return decode<DType::q4_k, q4_k_or_q5_k<false>>;
     case DType::q5_k: return decode<DType::q5_k, q4_k_or_q5_k<true>>;
     case DType::q6_k: return decode<DType::q6_k, q6_k>;
+    case DType::iq1_s: return decode<DType::iq1_s, iq1_s>;
+    case DType::iq1_m: return decode<DType::iq1_m, iq1_m>;
+    case DType::iq2_xxs: return decode<DType::iq2_xxs, iq2_xxs>;
+    case DType::iq2_xs: return decode<DType::iq2_xs, iq2_xs>;
+    case DType::iq2_s: return decode<DType::iq2_s, iq2_s>;
+    case DType::iq3_xxs: return decode<DType::iq3_xxs, iq3_xxs>;
+    case DType::iq3_s: return decode<DType::iq3_s, iq3_s>;
     case DType::iq4_nl: return decode<DType::iq4_nl, iq4_nl>;
     case DType::iq4_xs: return decode<DType::iq4_xs, iq4_xs>;
+    case DType::tq1_0: return decode<DType::tq1_0, tq1_0>;
+    case DType::tq2_0: return decode<DType::tq2_0, tq2_0>;
     case DType::mxfp4: return decode<DType::mxfp4, mxfp4>;
+    case DType::nvfp4: return decode<DType::nvfp4, nvfp4>;
     default: return nullptr;
   }
 }

@@ -1,4 +1,4 @@
-// Zip archives, deflate, and the NumPy files in them.
+// Zip and tar archives, deflate, and the NumPy files in them.
 #include <algorithm>
 #include <numeric>
 #include <thread>
@@ -51,6 +51,16 @@ TEST_CASE("threads read one deflated member at once") {
   }
   CHECK(
       (quarters[0] + quarters[1] + quarters[2] + quarters[3] == open_bytes(array).get({"tensor"})));
+}
+
+TEST_CASE("a tar archive that is cut short or damaged says so") {
+  const std::string archive = fixture("gguf.tar");
+  for (std::size_t size = 512; size <= archive.rfind("GGUF"); size += 256) {
+    CHECK_FAILS(open_bytes(archive.substr(0, size)), bad_checkpoint, "incomplete");
+  }
+  CHECK_FAILS(open_bytes(replaced(archive, "PaxHeader", "PaxHeadex")), bad_checkpoint, "damaged");
+  CHECK_FAILS(open_bytes(replaced(archive, " path=", "9path=")), bad_checkpoint,
+              "damaged at byte 0");
 }
 
 TEST_CASE("verify finds a changed byte") {

@@ -11,6 +11,7 @@ import collections
 import json
 import os
 import shutil
+import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -274,36 +275,22 @@ def finish(writer: gguf.GGUFWriter) -> None:
     writer.close()
 
 
-def gguf_blocks() -> None:
+def gguf_blocks(file: str, names: str, random: np.random.Generator) -> None:
     """Any bytes are a valid block, and random ones use every field in full."""
-    writer = gguf.GGUFWriter("blocks.gguf", "test")
-    decoded = [
-        "Q4_0",
-        "Q4_1",
-        "Q5_0",
-        "Q5_1",
-        "Q8_0",
-        "Q2_K",
-        "Q3_K",
-        "Q4_K",
-        "Q5_K",
-        "Q6_K",
-        "IQ4_NL",
-        "IQ4_XS",
-        "MXFP4",
-    ]
-    for name in [*decoded, "IQ2_XXS"]:
+    writer = gguf.GGUFWriter(file, "test")
+    for name in names.split():
         kind = gguf.GGMLQuantizationType[name]
         length, size = gguf.GGML_QUANT_SIZES[kind]
-        blocks = RANDOM.integers(0, 256, (4, 512 // length * size), dtype=np.uint8)
+        blocks = random.integers(0, 256, (4, 512 // length * size), dtype=np.uint8)
         if length == 32:  # A subnormal scale, and an infinite one.
             blocks[0, :2], blocks[1, :2] = (1, 0), (0, 0xFC)
         writer.add_tensor(name.lower(), blocks, raw_dtype=kind)
-        with np.errstate(all="ignore"):
-            wide = gguf.dequantize(blocks, kind)
-        wide[np.isnan(wide)] = np.nan
-        add_row("blocks.gguf", name.lower(), name.lower(), wide.shape, blocks,
-                wide if name in decoded else None)  # fmt: skip
+        wide = None
+        if name != "Q8_K":  # Neither the package nor tensord decodes it.
+            with np.errstate(all="ignore"):
+                wide = gguf.dequantize(blocks, kind)
+            wide[np.isnan(wide)] = np.nan
+        add_row(file, name.lower(), name.lower(), (4, 512), blocks, wide)
     finish(writer)
 
 
@@ -409,6 +396,18 @@ def keras_files() -> None:
     expect("sharded.weights.json", tensors)
 
 
+def tar_file(file: str, dialect: int, folder: str, *members: str) -> None:
+    """It has the tensors of its first member."""
+    with tarfile.open(file, "w", format=dialect) as archive:
+        for name in members:
+            header = tarfile.TarInfo(folder + name)
+            header.size = Path(name).stat().st_size
+            with open(name, "rb") as data:
+                archive.addfile(header, data)
+    rows = [row.removeprefix(members[0]) for row in ROWS if row.startswith(members[0] + "\t")]
+    ROWS.extend(file + row for row in rows)
+
+
 def main() -> None:
     shutil.rmtree(FOLDER, ignore_errors=True)
     FOLDER.mkdir()
@@ -421,11 +420,19 @@ def main() -> None:
     torch_modules()
     shards()
     numpy_files()
-    gguf_blocks()
+    names = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 IQ2_XXS"
+    gguf_blocks("blocks.gguf", names, RANDOM)
     gguf_files()
     keras_files()
     hdf5_file("earliest.h5")
     hdf5_file("userblock.h5", userblock_size=512, libver=("v110", "v110"))
+    names = "IQ1_S IQ1_M IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0 NVFP4 Q8_K"
+    gguf_blocks("small-blocks.gguf", names, np.random.default_rng(1))
+    tar_file("pytorch.nemo", tarfile.PAX_FORMAT, "./", "views.pt")
+    tar_file("safetensors.tar", tarfile.GNU_FORMAT, "long" * 40 + "/", "plain.safetensors")
+    tar_file("hdf5.tar", tarfile.USTAR_FORMAT, "long" * 30 + "/", "keras.weights.h5")
+    parts = [f"split-{part:05}-of-00003.gguf" for part in (1, 2, 3)]
+    tar_file("gguf.tar", tarfile.PAX_FORMAT, "modèle/", *parts)
     Path("expected.tsv").write_text("\n".join(ROWS) + "\n")
 
 

@@ -37,7 +37,8 @@ def formats(stage: Stage, model: str) -> None:
 def kernels(stage: Stage, model: str) -> None:
     casts = ["f16", "bf16", "f8_e4m3", "f8_e5m2", "f64", "i8", "i64"]
     blocks = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"]
-    blocks += ["iq4_nl", "iq4_xs", "mxfp4"]
+    blocks += ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "iq4_nl"]
+    blocks += ["iq4_xs", "tq1_0", "tq2_0", "mxfp4", "nvfp4"]
     size = (1 << 15, 200) if model == "in cache" else (1 << 25, 5)
     memcpy = "memcpy of as many bytes"
 
