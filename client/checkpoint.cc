@@ -54,6 +54,10 @@ const std::vector<TensorInfo>& Checkpoint::tensors(const CallOptions& call) cons
   return state_->list(call).tensors;
 }
 
+const std::vector<QuantisedWeight>& Checkpoint::quantised(const CallOptions& call) const {
+  return state_->list(call).quantised;
+}
+
 const std::vector<Skipped>& Checkpoint::skipped(const CallOptions& call) const {
   static const std::vector<Skipped> none;
   if (state_->opened.has_skipped() && state_->opened.skipped() == 0) return none;

@@ -83,11 +83,13 @@ std::string describe_skipped(const std::string& checkpoint, const std::vector<Sk
 }
 
 Tensor Checkpoint::get(const std::string& name, const GetOptions& options) const {
-  return fetch_one(*state_, {name, options.dtype, options.slice, options.shard}, options);
+  return fetch_one(*state_, {name, options.dtype, options.slice, options.shard, {}, options.scaled},
+                   options);
 }
 
 Tensor Checkpoint::get(const Derived& derived, const GetOptions& options) const {
-  return fetch_one(*state_, {"", options.dtype, options.slice, options.shard, derived}, options);
+  return fetch_one(
+      *state_, {"", options.dtype, options.slice, options.shard, derived, options.scaled}, options);
 }
 
 std::vector<Tensor> Checkpoint::get_many(std::span<const Request> requests,

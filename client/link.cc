@@ -174,6 +174,13 @@ Listing Link::list_tensors(const v1::OpenReply& opened, const CallOptions& optio
                                  {tensor.shape().begin(), tensor.shape().end()},
                                  tensor.alias_of()});
         }
+        for (const auto& weight : reply.quantised()) {
+          all.quantised.push_back({weight.name(),
+                                   {weight.shape().begin(), weight.shape().end()},
+                                   weight.scheme(),
+                                   {weight.parts().begin(), weight.parts().end()},
+                                   weight.refusal()});
+        }
         for (const auto& entry : reply.skipped()) {
           all.skipped.push_back({entry.name(), entry.reason()});
         }

@@ -23,6 +23,7 @@ Request about(const v1::OpenReply& opened) {
 struct Listing {
   std::vector<TensorInfo> tensors;
   std::vector<Skipped> skipped;
+  std::vector<QuantisedWeight> quantised;
 };
 
 /// Makes calls to one daemon with protobuf messages. It adds to a Transport what is the same for

@@ -99,6 +99,7 @@ template <typename Message>
 Request read_request(const Message& message, const std::string& label) {
   Request request{message.name(), read_dtype(message.dtype()), read_slice(message.slice()),
                   message.has_shard() ? std::optional(read(message.shard())) : std::nullopt};
+  request.scaled = !message.unscaled();
   if (message.steps().empty()) return request;
   if (!request.name.empty()) fail(ErrorCode::invalid_argument, "give a name or steps, not both");
   if (label.size() > kMaxLabelBytes) {
@@ -134,6 +135,7 @@ void write(const Request& request, v1::FetchRequest::Item& item) {
   if (request.dtype) item.set_dtype(dtype_name(request.dtype));
   if (!request.slice.empty()) item.set_slice(to_string(request.slice));
   if (request.shard) write(*request.shard, *item.mutable_shard());
+  item.set_unscaled(!request.scaled);
 }
 
 void write(const Filter& filter, v1::FetchRequest::Filter& message) {
@@ -147,6 +149,7 @@ void write(const Filter& filter, v1::FetchRequest::Filter& message) {
   }
   message.set_cast_integers(filter.cast_integers);
   message.set_drop_onnx_helpers(filter.drop_onnx_helpers);
+  message.set_unscaled(!filter.scaled);
 }
 
 Request read(const v1::FetchRequest::Item& item) { return read_request(item, item.label()); }
@@ -161,7 +164,8 @@ Filter read(const v1::FetchRequest::Filter& message) {
                 .include = {message.include().begin(), message.include().end()},
                 .exclude = {message.exclude().begin(), message.exclude().end()},
                 .cast_integers = message.cast_integers(),
-                .drop_onnx_helpers = message.drop_onnx_helpers()};
+                .drop_onnx_helpers = message.drop_onnx_helpers(),
+                .scaled = !message.unscaled()};
   for (const auto& rule : message.shards())
     filter.shards.push_back({rule.glob(), read(rule.shard())});
   return filter;

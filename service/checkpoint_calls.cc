@@ -38,6 +38,16 @@ std::string_view head(std::string_view text, std::size_t most) {
   return text.substr(0, most);
 }
 
+v1::ListTensorsReply::Quantised describe(const Index& index, const Weight& weight) {
+  v1::ListTensorsReply::Quantised message;
+  message.set_name(weight.entry.name);
+  message.mutable_shape()->Add(weight.shape.begin(), weight.shape.end());
+  message.mutable_scheme()->assign(head(weight.scheme, kMaxNameBytes));
+  for (const std::uint32_t part : weight.parts) message.add_parts(index[part].name);
+  message.mutable_refusal()->assign(head(weight.refusal, kMaxNameBytes));
+  return message;
+}
+
 }  // namespace
 
 std::size_t write(const SkippedEntry& entry, v1::ListTensorsReply::Skipped& message) {
@@ -81,6 +91,11 @@ void list_tensors(Call& call, const v1::ListTensorsRequest& request) {
   for (const SkippedEntry& entry : index.contents().skipped) {
     if (request.names_only()) break;
     write(entry, *pages.add(entry.name.size() + entry.reason.size()).add_skipped());
+  }
+  for (const Weight& weight : index.weights()) {
+    if (request.names_only()) break;
+    v1::ListTensorsReply::Quantised described = describe(index, weight);
+    *pages.add(described.ByteSizeLong()).add_quantised() = std::move(described);
   }
   pages.finish();
 }

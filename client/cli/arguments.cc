@@ -165,9 +165,16 @@ class Parser {
                [this](const std::string& text) { arguments_.filter.dtype = parse_dtype(text); });
   }
 
+  void add_cast(CLI::App& command) {
+    add_dtype(command);
+    command.add_flag_callback(
+        "--unscaled", [this] { arguments_.filter.scaled = false; },
+        "Cast a quantised weight's codes, without its scales");
+  }
+
   void add_filter(CLI::App& command) {
     add_checkpoint(command).required();
-    add_dtype(command);
+    add_cast(command);
     command.add_option("--include", arguments_.filter.include, "Only the tensors that match")
         ->option_text("GLOB")
         ->allow_extra_args(false);
@@ -192,7 +199,7 @@ class Parser {
                         "get smollm2 model.embed_tokens.weight --slice '0:4,::2' -o rows.npy");
     add_checkpoint(one).required();
     one.add_option("NAME", arguments_.name, "The tensor")->required()->type_name("");
-    add_dtype(one);
+    add_cast(one);
     add_parsed(one, "--slice", "S", "NumPy's basic indexing, such as '0:4,::2'",
                [this](const std::string& text) { arguments_.slice = parse_slice(text); });
     one.add_option("--at", arguments_.version, "Fail unless the checkpoint has this version")

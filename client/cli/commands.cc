@@ -17,7 +17,8 @@ Checkpoint Context::open() const {
 void check_glob(const std::string& glob, const Checkpoint& checkpoint, const CallOptions& call) {
   const auto hit = [&](const std::string& name) { return matches(glob, name); };
   if (std::ranges::any_of(checkpoint.names(call), hit) ||
-      std::ranges::any_of(checkpoint.skipped(call), hit, &Skipped::name)) {
+      std::ranges::any_of(checkpoint.skipped(call), hit, &Skipped::name) ||
+      std::ranges::any_of(checkpoint.quantised(call), hit, &QuantisedWeight::name)) {
     return;
   }
   Suggestions nearest(glob);

@@ -111,7 +111,8 @@ void get(const Context& context) {
     GetOptions options{.dtype = arguments.filter.dtype,
                        .slice = arguments.slice,
                        .read_only = true,
-                       .call = context.call};
+                       .call = context.call,
+                       .scaled = arguments.filter.scaled};
     options.call.on_wait = [&] { bar.tick(); };
     return checkpoint.get(arguments.name, options);
   }();

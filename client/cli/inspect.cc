@@ -18,7 +18,17 @@ void list_checkpoints(const Context& context) {
   for (const std::string& name : names) fmt::print("{}\n", printable(name));
 }
 
+void print_quantised(const std::vector<QuantisedWeight>& weights) {
+  Table table({"QUANTISED", "SCHEME", "SHAPE", "~NOTES"});
+  for (const auto& [name, shape, scheme, parts, refusal] : weights) {
+    table.add({name, scheme, refusal.empty() ? shape_text(shape) : "",
+               refusal.empty() ? "" : "not decoded: " + refusal});
+  }
+  if (!weights.empty()) table.print();
+}
+
 void print_tensors(const Checkpoint& checkpoint, const std::vector<TensorInfo>& tensors,
+                   const std::vector<QuantisedWeight>& quantised,
                    const std::vector<Skipped>& skipped) {
   Table table({"NAME", "DTYPE", "SHAPE", ">SIZE", ""});
   std::uint64_t total = 0;
@@ -29,6 +39,7 @@ void print_tensors(const Checkpoint& checkpoint, const std::vector<TensorInfo>& 
                human_bytes(bytes), tensor.alias_of.empty() ? "" : "alias of " + tensor.alias_of});
   }
   if (!tensors.empty()) table.print();
+  print_quantised(quantised);
   for (const Skipped& entry : skipped) {
     fmt::print("skipped {}: {}\n", quote(entry.name), printable(entry.reason));
   }
@@ -72,13 +83,15 @@ void list(const Context& context) {
   const Checkpoint checkpoint = context.open();
   std::vector<TensorInfo> tensors = checkpoint.tensors(context.call);
   std::vector<Skipped> skipped = checkpoint.skipped();
+  std::vector<QuantisedWeight> quantised = checkpoint.quantised();
   if (const std::string& glob = context.arguments.name; !glob.empty()) {
     check_glob(glob, checkpoint, context.call);
     const auto is_other = [&](const auto& entry) { return !matches(glob, entry.name); };
     std::erase_if(tensors, is_other);
     std::erase_if(skipped, is_other);
+    std::erase_if(quantised, is_other);
   }
-  if (!context.arguments.json) return print_tensors(checkpoint, tensors, skipped);
+  if (!context.arguments.json) return print_tensors(checkpoint, tensors, quantised, skipped);
   Json listed = Json::array();
   for (const TensorInfo& tensor : tensors) listed.push_back(to_json(tensor));
   Json json{{"checkpoint", checkpoint.path()},
@@ -87,6 +100,13 @@ void list(const Context& context) {
             {"metadata", nlohmann::json(checkpoint.metadata(context.call))},
             {"skipped", to_json(skipped)}};
   json["tensors"] = std::move(listed);
+  for (const auto& [name, shape, scheme, parts, refusal] : quantised) {
+    json["quantised"].push_back({{"name", name},
+                                 {"shape", shape},
+                                 {"scheme", scheme},
+                                 {"parts", parts},
+                                 {"refusal", refusal}});
+  }
   print(json);
 }
 

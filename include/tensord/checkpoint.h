@@ -23,6 +23,19 @@ struct TensorInfo {
   std::uint64_t bytes() const { return byte_size(dtype, shape); }
 };
 
+/// A weight that is stored as codes and scales, and is decoded for any request with a dtype.
+struct QuantisedWeight {
+  /// As in the unquantised model.
+  std::string name;
+  Shape shape{};
+  /// Such as "gptq". Empty if the checkpoint does not say.
+  std::string scheme{};
+  /// The stored tensors that it stands for. The first has its codes.
+  std::vector<std::string> parts{};
+  /// Why it cannot be decoded, in which case it has no shape. Empty if it can be.
+  std::string refusal{};
+};
+
 /// A sentence that names the first few of the entries that a batch left out.
 TENSORD_API std::string describe_skipped(const std::string& checkpoint,
                                          const std::vector<Skipped>& skipped);
@@ -60,6 +73,7 @@ class TENSORD_API Checkpoint {
   /// Each of these is fetched on first use, and kept. Tensors are in the checkpoint's own order.
   const std::vector<std::string>& names(const CallOptions& call = {}) const;
   const std::vector<TensorInfo>& tensors(const CallOptions& call = {}) const;
+  const std::vector<QuantisedWeight>& quantised(const CallOptions& call = {}) const;
   const std::vector<Skipped>& skipped(const CallOptions& call = {}) const;
   const std::map<std::string, std::string>& metadata(const CallOptions& call = {}) const;
 

@@ -54,6 +54,8 @@ struct GetOptions {
   /// By default, the version that the checkpoint was opened at.
   std::string version{};
   CallOptions call{};
+  /// As in Request.
+  bool scaled = true;
 };
 
 /// An entry that is no dense numeric tensor, or that cannot be read.

@@ -21,6 +21,8 @@ struct Request {
   std::optional<Shard> shard{};
   /// If set, the fields above apply to its outcome, and `name` only labels the result.
   std::optional<Derived> derived{};
+  /// Whether a cast applies a quantised weight's scales. If not, it casts what is stored.
+  bool scaled = true;
 };
 
 struct ShardRule {
@@ -42,6 +44,8 @@ struct Filter {
   /// Leaves out the helper nodes of an ONNX export: names that start with "/" or contain
   /// "Constant" or "Unsqueeze".
   bool drop_onnx_helpers = false;
+  /// With a `dtype`, each quantised weight takes the place of its codes, scales and zeros.
+  bool scaled = true;
 };
 
 }  // namespace tensord

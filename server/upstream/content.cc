@@ -86,7 +86,19 @@ Index index_of(const std::string& format, const Listing& listing,
   }
   for (const auto& [name, reason] : listing.skipped) contents.skipped.push_back({name, reason});
   contents.metadata = metadata;
-  return {format, std::move(contents), std::move(originals)};
+  Index index(format, std::move(contents), std::move(originals));
+  // The origin decodes these too.
+  std::vector<Weight> weights;
+  for (const auto& [name, shape, scheme, parts, refusal] : listing.quantised) {
+    Weight weight{.entry = {.name = name, .shape = shape},
+                  .shape = shape,
+                  .scheme = scheme,
+                  .refusal = refusal};
+    for (const std::string& part : parts) weight.parts.push_back(index.number_of(part));
+    if (!parts.empty()) weights.push_back(std::move(weight));
+  }
+  index.set_weights(std::move(weights), "");
+  return index;
 }
 
 }  // namespace

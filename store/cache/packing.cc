@@ -44,6 +44,8 @@ std::vector<Plan> with_neighbours(const Snapshot& snapshot, const Plan& plan, st
   for (const int direction : {1, -1}) {
     for (std::uint32_t place = index.place(plan.number) + direction; place < index.size();
          place += direction) {
+      // A cast of these would be wanted by nobody who wants their weight.
+      if (dtype && index.weight_with_part(index.in_file_order()[place]) != nullptr) break;
       Plan next = whole_plan(index, index.in_file_order()[place], dtype);
       const std::uint64_t bytes = round_up(next.bytes(), kTensorAlignment);
       // What needs unpacking can fail, and must not take a sound tensor with it.

@@ -17,7 +17,7 @@ std::optional<std::uint64_t> direct_offset(const Snapshot& snapshot, const Plan&
 std::uint64_t cached_size(const Snapshot& snapshot, const std::vector<Plan>& plans) {
   std::uint64_t bytes = 0;
   for (const Plan& plan : plans) {
-    const bool is_alias = plan.entry != &snapshot.index()[plan.number];
+    const bool is_alias = plan.formula() == nullptr && plan.entry != &snapshot.index()[plan.number];
     if (!is_alias && !direct_offset(snapshot, plan)) bytes += plan.bytes();
   }
   return bytes;

@@ -25,6 +25,9 @@ tensord_folder(format SOURCES
   pytorch/pytorch.cc
   pytorch/rebuild.cc
   pytorch/walk.cc
+  quantised/builder.cc
+  quantised/schemes.cc
+  quantised/settings.cc
   region.cc
   safetensors.cc
   shard_index.cc

@@ -12,6 +12,7 @@
 #include "store/format/hdf5/hdf5.h"
 #include "store/format/numpy.h"
 #include "store/format/pytorch/pytorch.h"
+#include "store/format/quantised/schemes.h"
 #include "store/format/safetensors.h"
 #include "store/format/shard_index.h"
 #include "store/format/tar.h"
@@ -79,7 +80,14 @@ Contents read_shard(const Input& input, Siblings& siblings) {
 Index read_index(const Input& input, Siblings& siblings) {
   Contents contents = read_as(format_of(input), input, siblings);
   std::string format(contents.format);
-  return {std::move(format), std::move(contents), siblings.opened()};
+  const std::optional<std::string> config = std::exchange(contents.config, std::nullopt);
+  const std::vector<Bytes> files = siblings.opened();
+  Index index(std::move(format), std::move(contents), files);
+  if (may_have_codes(index)) {
+    const QuantisationSettings settings(config ? *config : siblings.config());
+    index.set_weights(find_weights(index, settings, files), settings.text);
+  }
+  return index;
 }
 
 }  // namespace tensord

@@ -37,6 +37,9 @@ class Siblings {
     for (std::size_t i = 0; i < names.size(); ++i) read(open(names[i]), i);
   }
 
+  /// The text of its config.json, or nothing.
+  virtual std::string config() = 0;
+
   /// The bytes of every file opened so far, by number.
   virtual std::vector<Bytes> opened() const = 0;
 };

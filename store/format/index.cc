@@ -117,6 +117,7 @@ std::int64_t element_span(const Entry& entry) {
 
 struct Index::Names {
   boost::unordered_flat_map<std::string_view, std::uint32_t, std::hash<std::string_view>> numbers;
+  boost::unordered_flat_map<std::string_view, const Weight*, std::hash<std::string_view>> weights;
 };
 
 Index::Index(std::string format, Contents contents, std::span<const Bytes> files)
@@ -220,9 +221,35 @@ void Index::find_aliases() {
   }
 }
 
+void Index::set_weights(std::vector<Weight> weights, std::string settings) {
+  weights_ = std::move(weights);
+  weight_settings_ = std::move(settings);
+  if (!weights_.empty()) owners_.resize(size());
+  for (const Weight& weight : weights_) {
+    names_->weights.emplace(weight.entry.name, &weight);
+    for (const std::uint32_t part : weight.parts) {
+      if (owners_[part] == nullptr || part == weight.parts[0]) owners_[part] = &weight;
+    }
+  }
+}
+
+const Weight* Index::weight_named(std::string_view name) const {
+  if (weights_.empty()) return nullptr;
+  const auto found = names_->weights.find(name);
+  return found == names_->weights.end() ? nullptr : found->second;
+}
+
+std::optional<std::uint32_t> Index::find(std::string_view name) const {
+  const auto found = names_->numbers.find(name);
+  return found == names_->numbers.end() ? std::nullopt : std::optional(found->second);
+}
+
 std::uint32_t Index::number_of(std::string_view name) const {
-  if (const auto found = names_->numbers.find(name); found != names_->numbers.end()) {
-    return found->second;
+  if (const auto number = find(name)) return *number;
+  if (const Weight* weight = weight_named(name)) {
+    fail(ErrorCode::tensor_not_found,
+         "{} is not stored, but is decoded from {}. Ask for f32, f16 or bf16, with its scales.",
+         quote(name), quote((*this)[weight->parts[0]].name));
   }
   for (const SkippedEntry& skipped : contents_.skipped) {
     if (skipped.name == name) {

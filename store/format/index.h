@@ -66,6 +66,25 @@ struct Entry {
   bool conjugate = false;
 };
 
+struct Encoding;
+
+/// A tensor of the unquantised model, which the checkpoint has as codes and scales.
+struct Weight {
+  /// Its name, and the matrix of f32 that `encoding` gives. It lies nowhere.
+  Entry entry{};
+  /// The matrix takes this shape. If `is_transposed`, its last two dimensions are swapped after.
+  Shape shape{};
+  bool is_transposed = false;
+  /// Such as "gptq". Empty if nothing says.
+  std::string scheme{};
+  /// The numbers of the entries that it stands for. The first has the codes.
+  std::vector<std::uint32_t> parts{};
+  /// Why it cannot be decoded, or empty.
+  std::string refusal{};
+  /// Null if it is refused, or if another host decodes it.
+  std::shared_ptr<const Encoding> encoding{};
+};
+
 struct SkippedEntry {
   std::string name;
   std::string reason;
@@ -79,6 +98,8 @@ struct Contents {
   std::vector<std::function<void(const Poll&)>> checks;
   /// The format's name, if the reader can be more exact than its table entry, as for a zip archive.
   std::string_view format;
+  /// The text of the config.json that applies, if that is not the one beside the file.
+  std::optional<std::string> config;
 
   /// Adds another file's. Of two values for one metadata key, the earlier stays.
   void append(Contents other);
@@ -115,6 +136,19 @@ class Index {
   /// The number of the entry called `name`. If there is none, the error suggests other names.
   std::uint32_t number_of(std::string_view name) const;
 
+  std::optional<std::uint32_t> find(std::string_view name) const;
+
+  /// For the maker of the index, once. `settings` is all that they follow from, but for the
+  /// entries.
+  void set_weights(std::vector<Weight> weights, std::string settings);
+  const std::vector<Weight>& weights() const { return weights_; }
+  const std::string& weight_settings() const { return weight_settings_; }
+  /// Null if there is none.
+  const Weight* weight_named(std::string_view name) const;
+  const Weight* weight_with_part(std::uint32_t number) const {
+    return owners_.empty() ? nullptr : owners_[number];
+  }
+
   /// The first entry that is the same elements in the same shape: `number`, unless it is an alias.
   std::uint32_t original(std::uint32_t number) const { return originals_[number]; }
 
@@ -135,6 +169,9 @@ class Index {
   std::vector<std::uint32_t> originals_;
   std::vector<std::uint32_t> in_file_order_;
   std::vector<std::uint32_t> places_;
+  std::vector<Weight> weights_;
+  std::string weight_settings_;
+  std::vector<const Weight*> owners_;
 };
 
 }  // namespace tensord

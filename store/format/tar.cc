@@ -109,6 +109,7 @@ class Tar final : public Siblings {
       }
     }
     skip_trailing(trailing_, contents);
+    contents.config = config();
     return contents;
   }
 
@@ -120,6 +121,12 @@ class Tar final : public Siblings {
     found->second.is_opened = true;
     const Region& data = found->second.data;
     return {name, data.mapped(), input_.number, input_.descriptor, data.offset()};
+  }
+
+  std::string config() override {
+    const auto found = members_.find("config.json");
+    if (found == members_.end() || found->second.data.size() > kMaxConfigBytes) return {};
+    return std::string(as_text(found->second.data.mapped()));
   }
 
   std::vector<Bytes> opened() const override { return outer_.opened(); }
@@ -194,7 +201,7 @@ class Tar final : public Siblings {
     members_ = std::move(inside);
   }
 
-  std::string main_file() const try {
+  std::string main_file() try {
     std::map<std::string, Names> by_folder;
     for (const auto& [name, member] : members_) {
       const std::filesystem::path path = name;
@@ -204,9 +211,7 @@ class Tar final : public Siblings {
     folder.is_checkpoint = [&](const std::string& name) {
       return is_checkpoint(name, members_.at(name).data.mapped());
     };
-    if (has("config.json") && members_.at("config.json").data.size() <= kMaxConfigBytes) {
-      folder.config = as_text(members_.at("config.json").data.mapped());
-    }
+    folder.config = config();
     folder.subfolders = [&](const auto& wanted) {
       Names found;
       for (const auto& [name, files] : by_folder) {

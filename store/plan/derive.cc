@@ -54,10 +54,36 @@ Ptr checked_cast(const Ptr& input, DType dtype) {
   return formula::cast(input, dtype);
 }
 
+/// For each step, whether a cast applies to its outcome, there or later.
+std::vector<bool> steps_that_are_cast(const Request& request) {
+  const std::vector<Derived::Step>& steps = request.derived->steps();
+  std::vector<bool> are_cast(steps.size());
+  // Backwards, each step is the last of one input that a later step waits for.
+  std::vector<std::pair<std::int64_t, bool>> waiting{
+      {1, request.dtype && is_target(*request.dtype)}};
+  for (std::size_t i = steps.size(); i-- > 0 && !waiting.empty();) {
+    const auto* dtype = std::get_if<DType>(&steps[i]);
+    are_cast[i] = waiting.back().second || (dtype != nullptr && is_target(*dtype));
+    if (--waiting.back().first <= 0) waiting.pop_back();
+    if (std::holds_alternative<Derived::Stored>(steps[i])) continue;
+    const auto* join = std::get_if<Derived::Join>(&steps[i]);
+    waiting.emplace_back(join != nullptr ? std::max<std::int64_t>(join->inputs, 1) : 1,
+                         are_cast[i]);
+  }
+  return are_cast;
+}
+
 /// Runs the steps of a derived tensor.
 class Machine {
  public:
   explicit Machine(const Index& index) : index_(index) {}
+
+  /// With `is_scaled`, the name of a quantised weight means its values, and not its codes.
+  void run(const Derived::Step& step, bool is_scaled) {
+    const auto* stored = is_scaled ? std::get_if<Derived::Stored>(&step) : nullptr;
+    const Weight* weight = stored != nullptr ? weight_for(index_, stored->name) : nullptr;
+    weight != nullptr ? stack_.push_back({formula::decoded(*weight), 0}) : std::visit(*this, step);
+  }
 
   void operator()(const Derived::Stored& step) {
     const std::uint32_t number = index_.number_of(step.name);
@@ -151,7 +177,10 @@ class Machine {
 
 Ptr formula_of(const Index& index, const Request& request) {
   Machine machine(index);
-  for (const Derived::Step& step : request.derived->steps()) std::visit(machine, step);
+  const std::vector<Derived::Step>& steps = request.derived->steps();
+  const std::vector<bool> are_cast = steps_that_are_cast(request);
+  for (std::size_t i = 0; i < steps.size(); ++i)
+    machine.run(steps[i], request.scaled && are_cast[i]);
   Ptr result = machine.outcome();
   if (request.dtype) result = checked_cast(result, *request.dtype);
   if (!result->dtype) {
@@ -166,7 +195,8 @@ std::optional<Slice> as_slice(const Formula& formula) {
   const auto* view = std::get_if<Formula::View>(&formula.form);
   const auto* stored =
       std::get_if<Formula::Stored>(view != nullptr ? &view->base->form : &formula.form);
-  if (stored == nullptr || !stored->roundings.empty()) return std::nullopt;
+  if (stored == nullptr || !stored->roundings.empty() || stored->weight != nullptr)
+    return std::nullopt;
   if (view == nullptr) return Slice{};
   const auto box = view->layout(whole_box(formula.shape)).as_box(stored->entry->shape);
   if (!box) return std::nullopt;
@@ -189,13 +219,18 @@ Plan plan_of(const Index& index, const Request& request) {
       plan.number = stored.number;
       derivation.is_of_one_dtype = true;
     }
-    derivation.is_of_one_dtype &=
-        stored.entry->dtype == plan.entry->dtype && stored.roundings.empty();
+    derivation.is_of_one_dtype &= stored.entry->dtype == plan.entry->dtype &&
+                                  stored.roundings.empty() && stored.weight == nullptr;
     derivation.files.push_back(stored.entry->file);
+    if (stored.weight != nullptr) {
+      for (const std::uint32_t part : stored.weight->parts)
+        derivation.files.push_back(index[part].file);
+    }
     stored_elements += element_count(stored.entry->shape);
   });
   if (const auto slice = plan.elements > 0 ? as_slice(*outcome) : std::nullopt) {
-    plan = make_plan(index, {plan.entry->name, plan.dtype, *slice});
+    plan = make_plan(
+        index, {.name = plan.entry->name, .dtype = plan.dtype, .slice = *slice, .scaled = false});
   } else if (info(plan.dtype).block_length > 1 || info(plan.dtype).kind == DTypeKind::quantised) {
     fail(ErrorCode::invalid_argument,
          "{} cannot be rearranged as stored. Ask for f32, f16 or bf16.", to_string(plan.dtype));
@@ -212,6 +247,32 @@ Plan plan_of(const Index& index, const Request& request) {
 }
 
 }  // namespace
+
+const Weight* weight_for(const Index& index, const std::string& name) {
+  if (index.weights().empty()) return nullptr;
+  const Weight* weight = index.weight_named(name);
+  if (weight != nullptr && !weight->refusal.empty()) {
+    fail(ErrorCode::unsupported,
+         "{} cannot be decoded: {}. Its stored tensors can be had with no dtype.", quote(name),
+         printable(weight->refusal));
+  }
+  const auto number = weight == nullptr ? index.find(name) : std::nullopt;
+  const Weight* owner = number ? index.weight_with_part(*number) : nullptr;
+  if (owner != nullptr && owner->parts[0] == number) {
+    fail(ErrorCode::invalid_argument, "{} has only the codes of {}. Ask for that, or for no dtype.",
+         quote(name), quote(owner->entry.name));
+  }
+  return weight;
+}
+
+Plan plan_weight(const Index& index, Request request) {
+  request.derived = Derived(request.name);
+  try {
+    return plan_of(index, request);
+  } catch (const Error& error) {
+    fail(error.code(), "{}: {}", quote(request.name), error.what());
+  }
+}
 
 Plan derive(const Index& index, const Request& request) {
   try {

@@ -11,4 +11,11 @@ inline constexpr std::size_t kMaxDepth = 32;
 /// of a stored tensor gets the plan of that slice, and so shares its memory.
 Plan derive(const Index& index, const Request& request);
 
+/// The quantised weight that `name` means when it is cast, or null if it means a stored tensor.
+/// Throws if the cast would give bare codes.
+const Weight* weight_for(const Index& index, const std::string& name);
+
+/// For a request that names such a weight.
+Plan plan_weight(const Index& index, Request request);
+
 }  // namespace tensord

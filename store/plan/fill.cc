@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "store/plan/fill_stored.h"
+#include "store/plan/fill_weight.h"
 #include "store/tensor/convert.h"
 
 namespace tensord {
@@ -34,12 +35,16 @@ class Evaluator {
   }
 
   void fill_box(const Formula::Stored& stored, const Box& box, std::byte* out) const {
-    const Entry& entry = *stored.entry;
-    if (stored.roundings.empty()) return fill_stored(entry, box, dtype_, file_of_(entry), out);
+    const auto fill_as = [&](DType dtype, std::byte* to) {
+      stored.weight != nullptr
+          ? fill_weight(*stored.weight->encoding, box, dtype, file_of_, to)
+          : fill_stored(*stored.entry, box, dtype, file_of_(*stored.entry), to);
+    };
+    if (stored.roundings.empty()) return fill_as(dtype_, out);
     const std::int64_t count = element_count(box);
     auto values = scratch(count);
     auto rounded = scratch(count);
-    fill_stored(entry, box, stored.roundings[0], file_of_(entry), values.get());
+    fill_as(stored.roundings[0], values.get());
     for (std::size_t i = 1; i < stored.roundings.size(); ++i) {
       convert(stored.roundings[i - 1], values.get(), stored.roundings[i], rounded.get(), count);
       values.swap(rounded);

@@ -155,7 +155,7 @@ std::optional<Shape> strides_for(Layout layout, const Shape& shape) {
 void append_key(const Formula& formula, std::string& key) {
   const auto out = std::back_inserter(key);
   const auto of_stored = [&](const Stored& stored) {
-    fmt::format_to(out, "#{}", stored.number);
+    fmt::format_to(out, "{}{}", stored.weight != nullptr ? '$' : '#', stored.number);
     for (const DType dtype : stored.roundings) fmt::format_to(out, ">{}", to_string(dtype));
   };
   const auto of_view = [&](const View& view) {
@@ -182,6 +182,19 @@ void append_key(const Formula& formula, std::string& key) {
 
 Ptr stored(const Entry& entry, std::uint32_t number) {
   return make({entry.shape, entry.dtype, 1, Stored{&entry, number}});
+}
+
+Ptr decoded(const Weight& weight) {
+  const Entry& entry = weight.entry;
+  const Ptr matrix =
+      make({entry.shape, entry.dtype, 1, Stored{&entry, weight.parts[0], {}, &weight}});
+  if (!weight.is_transposed) return reshape(matrix, weight.shape);
+  Shape shape = weight.shape;
+  std::vector<std::size_t> dims(shape.size());
+  std::iota(dims.begin(), dims.end(), 0);
+  std::swap(shape.back(), shape.end()[-2]);
+  std::swap(dims.back(), dims.end()[-2]);
+  return permute(reshape(matrix, shape), dims);
 }
 
 Ptr concat(const std::vector<Ptr>& inputs, std::size_t dim) {

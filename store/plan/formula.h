@@ -27,6 +27,8 @@ struct Formula {
     std::uint32_t number;
     /// What its values are rounded to, in turn, before the last cast.
     std::vector<DType> roundings{};
+    /// If set, it has `entry`, and `number` is that of its codes.
+    const Weight* weight = nullptr;
   };
 
   /// Strides over the row-major elements of `base`.
@@ -61,6 +63,7 @@ struct Formula {
 namespace formula {
 
 Formula::Ptr stored(const Entry& entry, std::uint32_t number);
+Formula::Ptr decoded(const Weight& weight);
 Formula::Ptr concat(const std::vector<Formula::Ptr>& inputs, std::size_t dim);
 Formula::Ptr select(const Formula::Ptr& input, const Selection& selection);
 Formula::Ptr permute(const Formula::Ptr& input, const std::vector<std::size_t>& dims);

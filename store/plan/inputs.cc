@@ -4,6 +4,7 @@
 
 #include "store/base/overloaded.h"
 #include "store/plan/fill_stored.h"
+#include "store/plan/fill_weight.h"
 
 namespace tensord {
 namespace {
@@ -26,15 +27,33 @@ InputRange input_of(const Part& part) {
           spanned.size() / kSparse > used};
 }
 
+void visit_stored(const Entry& entry, std::int64_t first, std::int64_t last, bool is_sparse,
+                  const Visit& visit) {
+  const Plan whole{&entry, 0, entry.dtype, element_count(entry.shape)};
+  InputRange input = input_of({&whole, first, last - first});
+  input.is_sparse |= is_sparse;
+  visit(input);
+}
+
+void visit_weight(const Weight& weight, std::int64_t first, std::int64_t last, bool is_sparse,
+                  const Visit& visit) {
+  const std::int64_t width = weight.entry.shape[1];
+  const std::int64_t rows = (last - 1) / width - first / width + 1;
+  const Tile tile = rows == 1 ? Tile{first / width, 1, first % width, last - first}
+                              : Tile{first / width, rows, 0, width};
+  for_each_read(*weight.encoding, tile, [&](const Entry& entry, const Box& box) {
+    const std::int64_t start = box[0].start * entry.shape[1] + box[1].start;
+    visit_stored(entry, start, start + (box[0].count - 1) * entry.shape[1] + box[1].count,
+                 is_sparse, visit);
+  });
+}
+
 /// Visits what the elements [first, last) need, as if all that lies between them were needed too.
 void visit_range(const Formula& formula, std::int64_t first, std::int64_t last, bool is_sparse,
                  const Visit& visit) {
   const auto of_stored = [&](const Formula::Stored& stored) {
-    const Plan whole{stored.entry, stored.number, stored.entry->dtype,
-                     element_count(formula.shape)};
-    InputRange input = input_of({&whole, first, last - first});
-    input.is_sparse |= is_sparse;
-    visit(input);
+    stored.weight != nullptr ? visit_weight(*stored.weight, first, last, is_sparse, visit)
+                             : visit_stored(*stored.entry, first, last, is_sparse, visit);
   };
   const auto of_view = [&](const Formula::View& view) {
     std::int64_t begin = INT64_MAX;

@@ -89,7 +89,7 @@ std::optional<Selection> selection_of(const Shape& shape, const Slice& slice,
 }
 
 Request request_for(const Plan& plan) {
-  Request request{plan.entry->name};
+  Request request{.name = plan.entry->name, .scaled = false};
   if (plan.formula() != nullptr) {
     request = plan.derivation->request;
     // A narrowed plan may be in a dtype that nothing can be cast back to.
@@ -104,6 +104,10 @@ Request request_for(const Plan& plan) {
 
 Plan make_plan(const Index& index, const Request& request) {
   if (request.derived) return derive(index, request);
+  if (request.scaled && request.dtype && is_target(*request.dtype) &&
+      weight_for(index, request.name) != nullptr) {
+    return plan_weight(index, request);
+  }
   return plan_entry(index, index.number_of(request.name), request.dtype, request.slice,
                     request.shard);
 }
@@ -124,13 +128,22 @@ std::vector<Plan> make_plans(const Index& index, const Filter& filter) {
   if (filter.include.empty()) plans.reserve(index.size());
   for (std::uint32_t number = 0; number < index.size(); ++number) {
     const Entry& entry = index[number];
-    if (!passes(filter, entry.name)) continue;
+    const Weight* weight = filter.dtype && filter.scaled ? index.weight_with_part(number) : nullptr;
+    const bool is_codes = weight != nullptr && weight->parts[0] == number;
+    const std::string& name = is_codes ? weight->entry.name : entry.name;
+    if (!passes(filter, name)) continue;
+    // Scales come only if they are asked for without their weight.
+    if (weight != nullptr && !is_codes &&
+        (filter.include.empty() || passes(filter, weight->entry.name))) {
+      continue;
+    }
     const auto rule = std::ranges::find_if(
-        filter.shards, [&](const ShardRule& r) { return polled_match(r.glob, entry.name); });
+        filter.shards, [&](const ShardRule& r) { return polled_match(r.glob, name); });
+    const auto shard = rule == filter.shards.end() ? std::nullopt : std::optional(rule->shard);
     const bool cast = filter.cast_integers || is_weight(entry.dtype);
-    plans.push_back(
-        plan_entry(index, number, cast ? filter.dtype : std::nullopt, {},
-                   rule == filter.shards.end() ? std::nullopt : std::optional(rule->shard)));
+    plans.push_back(is_codes
+                        ? make_plan(index, {name, filter.dtype, {}, shard})
+                        : plan_entry(index, number, cast ? filter.dtype : std::nullopt, {}, shard));
   }
   return plans;
 }

@@ -29,6 +29,7 @@ std::string version_of(const Index& index, Files files) {
     layout.add(entry.name);
     layout.add(std::as_bytes(std::span(entry.shape)));
   }
+  layout.add(index.weight_settings());
   return fmt::format("{:.16}-{:.16}", layout.text(), copy.text());
 }
 
@@ -45,11 +46,11 @@ ReadResources ReadResources::for_this_process() {
           std::make_shared<Staging>(std::min(MemoryGauge().read().total / 16, kMaxStagingBytes))};
 }
 
-FileSnapshot::FileSnapshot(std::string name, const Member& main, const OpenMember& open_sibling,
+FileSnapshot::FileSnapshot(std::string name, const Member& main, const Neighbourhood& folder,
                            ReadResources resources, const Poll& poll)
     : name_(std::move(name)),
       resources_(std::move(resources)),
-      index_(members_.read_index(main, open_sibling, poll)),
+      index_(members_.read_index(main, folder, poll)),
       version_(version_of(index_, files())) {
   // From here on, a fault reads and maps a huge page's worth where the file system can.
   for (const auto& file : files()) file->prefer_huge_pages();

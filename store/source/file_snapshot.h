@@ -23,7 +23,7 @@ struct ReadResources {
 class FileSnapshot final : public Snapshot {
  public:
   /// Reads the index, and nothing more.
-  FileSnapshot(std::string name, const Member& main, const OpenMember& open_sibling,
+  FileSnapshot(std::string name, const Member& main, const Neighbourhood& folder,
                ReadResources resources, const Poll& poll);
 
   ~FileSnapshot() override { resources_.staging->forget(files()); }

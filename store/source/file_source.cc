@@ -12,17 +12,15 @@
 namespace tensord {
 namespace {
 
-/// Empty unless the folder has a config.json that the daemon may read.
-std::string config_of(const Roots& roots, const Location& folder, const Names& files) try {
-  if (std::ranges::find(files, "config.json") == files.end()) return {};
-  const Location config = roots.locate_beside(folder, "config.json");
+/// Empty unless a config.json that the daemon may read is in that folder, or beside that file.
+std::string config_of(const Roots& roots, const Location& place) try {
+  const Location config = roots.locate_beside(place, "config.json");
   std::error_code ignored;
   const bool fits =
       std::filesystem::file_size(config.handle.proc_path(), ignored) <= kMaxConfigBytes;
   return fits ? read_file(config.handle.proc_path()) : "";
 } catch (const Error& error) {
-  if (error.code() != ErrorCode::bad_checkpoint && error.code() != ErrorCode::permission_denied)
-    throw;
+  if (is_circumstance(error)) throw;
   return {};
 }
 
@@ -74,8 +72,9 @@ std::string FileSource::main_file_of(const Roots& roots, const Location& folder,
     });
     return names;
   };
+  const bool has_config = std::ranges::find(listing.files, "config.json") != listing.files.end();
   return choose_main_file(
-      {listing.files, sniff, config_of(roots, folder, listing.files), subfolders}, variant);
+      {listing.files, sniff, has_config ? config_of(roots, folder) : "", subfolders}, variant);
 }
 
 Member FileSource::map_shard(const Roots& roots, const Location& main,
@@ -97,9 +96,9 @@ std::shared_ptr<const Snapshot> FileSource::snapshot_of(const Roots& roots, cons
                                                         const Poll& poll) {
   const Member main = map(location, location.path.filename());
   const std::uint64_t id = main.file->id();
-  const OpenMember open_sibling = [&](const std::string& shard) {
-    return map_shard(roots, location, shard);
-  };
+  const Neighbourhood folder{
+      [&](const std::string& shard) { return map_shard(roots, location, shard); },
+      [&] { return config_of(roots, location); }};
 
   std::vector<std::shared_ptr<const FileSnapshot>> candidates;
   const auto turn = turns_.take(id, poll);
@@ -109,9 +108,9 @@ std::shared_ptr<const Snapshot> FileSource::snapshot_of(const Roots& roots, cons
   }
   lock.unlock();
   for (const auto& candidate : candidates) {
-    if (candidate->members().are(main, open_sibling, poll)) return candidate;
+    if (candidate->members().are(main, folder, poll)) return candidate;
   }
-  auto snapshot = std::make_shared<const FileSnapshot>(name, main, open_sibling, resources_, poll);
+  auto snapshot = std::make_shared<const FileSnapshot>(name, main, folder, resources_, poll);
   lock.lock();
   snapshots_.emplace(id, snapshot);
   snapshots_.prune();

@@ -5,6 +5,7 @@
 #include "store/base/fail.h"
 #include "store/base/parallel.h"
 #include "store/format/cursor.h"
+#include "store/format/quantised/settings.h"
 #include "store/os/heap_meter.h"
 
 namespace tensord {
@@ -38,17 +39,22 @@ void for_each_at_once(std::size_t count, const Poll& poll,
 
 class Members::Opener final : public Siblings {
  public:
-  Opener(Members& members, const OpenMember& open_member)
-      : members_(members), open_member_(open_member) {}
+  Opener(Members& members, const Neighbourhood& folder) : members_(members), folder_(folder) {}
 
   Input add(const Member& member) { return put(reserve(1), member); }
 
-  Input open(const std::string& name) override { return add(open_member_(name)); }
+  Input open(const std::string& name) override { return add(folder_.open(name)); }
 
   void open_each(std::span<const std::string> names, const ReadSibling& read) override {
     const std::size_t first = reserve(names.size());
     for_each_at_once(names.size(), thread_poll(),
-                     [&](std::size_t i) { read(put(first + i, open_member_(names[i])), i); });
+                     [&](std::size_t i) { read(put(first + i, folder_.open(names[i])), i); });
+  }
+
+  std::string config() override {
+    std::string text = folder_.config();
+    members_.settings_ = QuantisationSettings(text).text;
+    return text;
   }
 
   std::vector<Bytes> opened() const override {
@@ -77,12 +83,12 @@ class Members::Opener final : public Siblings {
   }
 
   Members& members_;
-  const OpenMember& open_member_;
+  const Neighbourhood& folder_;
   std::mutex mutex_;
 };
 
-Index Members::read_index(const Member& main, const OpenMember& open_sibling, const Poll& poll) {
-  Opener opener(*this, open_sibling);
+Index Members::read_index(const Member& main, const Neighbourhood& folder, const Poll& poll) {
+  Opener opener(*this, folder);
   std::optional<Index> index;
   HeapMeter meter;
   const auto read = [&] { index.emplace(tensord::read_index(opener.add(main), opener)); };
@@ -108,14 +114,14 @@ void Members::checked(const std::function<void()>& read, const Poll& poll) const
   check_all();
 }
 
-bool Members::are(const Member& main, const OpenMember& open_sibling, const Poll& poll) const {
+bool Members::are(const Member& main, const Neighbourhood& folder, const Poll& poll) const {
   std::atomic<bool> are_same = true;
   for_each_at_once(members_.size(), poll, [&](std::size_t i) {
     if (!are_same) return;
-    const Member now = i == 0 ? main : open_sibling(members_[i].name);
+    const Member now = i == 0 ? main : folder.open(members_[i].name);
     if (now.file != members_[i].file || now.direct != members_[i].direct) are_same = false;
   });
-  return are_same;
+  return are_same && (!settings_ || *settings_ == QuantisationSettings(folder.config()).text);
 }
 
 }  // namespace tensord

@@ -15,23 +15,28 @@ struct Member {
   bool direct = false;
 };
 
-/// Several threads call it at once.
-using OpenMember = std::function<Member(const std::string& name)>;
+/// The folder of a main file.
+struct Neighbourhood {
+  /// Several threads call it at once.
+  std::function<Member(const std::string& name)> open;
+  /// The text of its config.json, or nothing.
+  std::function<std::string()> config;
+};
 
 /// The files of one checkpoint, numbered as its reader opens them. On a network mount each look at
 /// a file is a round trip, so whatever is done to all of them is done to many at once.
 class Members {
  public:
   /// Opens the files, and returns the index that they make up.
-  Index read_index(const Member& main, const OpenMember& open_sibling, const Poll& poll);
+  Index read_index(const Member& main, const Neighbourhood& folder, const Poll& poll);
 
   Files files() const { return files_; }
   /// The bytes that the index was found to take.
   std::uint64_t index_bytes() const { return index_memory_.amount().bytes; }
   bool is_direct(std::uint32_t number) const { return members_[number].direct; }
 
-  /// Whether these lead to the very files that were read.
-  bool are(const Member& main, const OpenMember& open_sibling, const Poll& poll) const;
+  /// Whether these lead to the very files that were read, and to the same quantisation.
+  bool are(const Member& main, const Neighbourhood& folder, const Poll& poll) const;
 
   /// Runs `read`, which may use any of the files. If one has changed, that is the error to report.
   void checked(const std::function<void()>& read, const Poll& poll) const;
@@ -41,6 +46,8 @@ class Members {
 
   Reservation index_memory_{Expense::indexes};
   std::vector<Member> members_;
+  /// What config.json said of quantisation, if the index depends on that.
+  std::optional<std::string> settings_;
   std::vector<std::shared_ptr<const MappedFile>> files_;
 };
 

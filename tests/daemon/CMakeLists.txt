@@ -19,6 +19,7 @@ tensord_test(daemon
   operation_test.cc
   pin_test.cc
   process_test.cc
+  quantised_test.cc
   reload_test.cc
   restart_test.cc
   run_test.cc
@@ -27,7 +28,7 @@ tensord_test(daemon
 target_link_libraries(daemon_test PRIVATE grid tensord_keeping nlohmann_json::nlohmann_json)
 set_source_files_properties(cold_test.cc disk_test.cc stuck_test.cc PROPERTIES
   COMPILE_DEFINITIONS FAULTY_FS="${PROJECT_BINARY_DIR}/tests/faulty_fs")
-set_source_files_properties(operation_test.cc restart_test.cc PROPERTIES
+set_source_files_properties(operation_test.cc quantised_test.cc restart_test.cc PROPERTIES
   COMPILE_DEFINITIONS TENSORD_SOURCE="${PROJECT_SOURCE_DIR}")
 add_dependencies(daemon_test faulty_fs)
 

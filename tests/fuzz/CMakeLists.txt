@@ -34,7 +34,8 @@ target_compile_definitions(fuzz_reader PRIVATE
   TENSORD_FIXTURES="${PROJECT_SOURCE_DIR}/tests/format/fixtures")
 
 # One for each line of the table of formats. "pytorch" is the legacy stream, and so the pickle
-# reader; "zip" has deflate and all that an archive can hold.
+# reader; "zip" has deflate and all that an archive can hold; "tar" also has whole folders of
+# quantised models, with their config.json.
 foreach(format IN ITEMS gguf npy pytorch safetensors "shard index" tar zip)
   string(REPLACE " " "_" name ${format})
   tensord_fuzzer(${name} format_fuzzer.cc)

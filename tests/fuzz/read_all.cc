@@ -45,6 +45,10 @@ void read_all(std::string_view format, std::string_view file) try {
     if (entry.shape.empty() || info(entry.dtype).kind == DTypeKind::complex) continue;
     read_ends(checkpoint, {entry.name, DType::f32, {Ellipsis{}, Range{1, {}, 2}}});
   }
+  for (const Weight& weight : index.weights()) {
+    read_ends(checkpoint, {weight.entry.name, DType::f32});
+    read_ends(checkpoint, {weight.entry.name, DType::bf16, {Ellipsis{}, Range{1, {}, 2}}});
+  }
   if (is_small) checkpoint.verify();
 } catch (const Error&) {
 }

@@ -91,9 +91,10 @@ decltype(auto) ask(const Self& self, Timeout timeout, const Arguments&... argume
 
 Filter make_filter(DTypeName dtype, Names include, Names exclude,
                    const std::vector<std::pair<std::string, ShardTuple>>& shards,
-                   bool cast_integers, bool drop_onnx_helpers) {
-  Filter filter{to_dtype(dtype), std::move(include), std::move(exclude), {},
-                cast_integers,   drop_onnx_helpers};
+                   bool cast_integers, bool drop_onnx_helpers, bool scaled) {
+  Filter filter{
+      to_dtype(dtype), std::move(include), std::move(exclude), {}, cast_integers, drop_onnx_helpers,
+      scaled};
   for (const auto& [glob, shard] : shards) filter.shards.push_back({glob, to_shard(shard)});
   return filter;
 }
@@ -132,11 +133,12 @@ Checkpoint open(const Client& client, Timeout timeout, const nb::bytes& checkpoi
 
 nb::object get(const Checkpoint& checkpoint, Timeout timeout, const Framework& framework,
                const Wanted& wanted, DTypeName dtype, std::string_view slice,
-               const std::optional<ShardTuple>& shard, bool read_only, const std::string& version) {
+               const std::optional<ShardTuple>& shard, bool read_only, const std::string& version,
+               bool scaled) {
   return framework.array(call(timeout, [&](const CallOptions& options) {
     const Request request = to_request(wanted);
-    const GetOptions how{to_dtype(dtype), parse_slice(slice), to_shard(shard), read_only, version,
-                         options};
+    const GetOptions how{
+        to_dtype(dtype), parse_slice(slice), to_shard(shard), read_only, version, options, scaled};
     return request.derived ? checkpoint.get(*request.derived, how)
                            : checkpoint.get(request.name, how);
   }));
@@ -144,15 +146,16 @@ nb::object get(const Checkpoint& checkpoint, Timeout timeout, const Framework& f
 
 nb::list get_many(const Checkpoint& checkpoint, Timeout timeout, const Framework& framework,
                   const std::vector<std::tuple<Wanted, std::optional<std::string>, std::string,
-                                               std::optional<ShardTuple>>>& wanted,
+                                               std::optional<ShardTuple>, bool>>& wanted,
                   bool read_only) {
   std::vector<Request> requests;
   requests.reserve(wanted.size());
-  for (const auto& [tensor, dtype, slice, shard] : wanted) {
+  for (const auto& [tensor, dtype, slice, shard, scaled] : wanted) {
     Request& request = requests.emplace_back(to_request(tensor));
     request.dtype = to_dtype(dtype);
     request.slice = parse_slice(slice);
     request.shard = to_shard(shard);
+    request.scaled = scaled;
   }
   return framework.list(call(timeout, [&](const CallOptions& options) {
     return checkpoint.get_many(requests, {read_only, options});
@@ -289,6 +292,15 @@ void bind_checkpoint(nb::module_& module) {
       .def("tensors",
            [](const Checkpoint& checkpoint, Timeout timeout) {
              return tuples(ask<&Checkpoint::tensors>(checkpoint, timeout), describe);
+           })
+      .def("quantised",
+           [](const Checkpoint& checkpoint, Timeout timeout) {
+             return tuples(ask<&Checkpoint::quantised>(checkpoint, timeout),
+                           [](const QuantisedWeight& weight) {
+                             return nb::make_tuple(
+                                 weight.name, to_tuple(weight.shape), weight.scheme, weight.parts,
+                                 weight.refusal.empty() ? nb::none() : nb::cast(weight.refusal));
+                           });
            })
       .def("skipped",
            [](const Checkpoint& checkpoint, Timeout timeout) {

@@ -32,6 +32,7 @@ __all__ = [
     "OutOfRangeError",
     "PermissionDeniedError",
     "PrivateCopyWarning",
+    "QuantisedWeight",
     "Request",
     "Shard",
     "SkippedWarning",
@@ -50,7 +51,7 @@ if TYPE_CHECKING:
     from . import numpy as numpy
     from . import torch as torch
     from . import transformers as transformers
-    from ._checkpoint import Checkpoint, TensorInfo
+    from ._checkpoint import Checkpoint, QuantisedWeight, TensorInfo
     from ._client import Client, LoadedFile, connect
     from ._derived import Derived
     from ._errors import (

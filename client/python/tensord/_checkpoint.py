@@ -22,6 +22,18 @@ class TensorInfo(NamedTuple):
     """The earlier tensor that this one is tied to."""
 
 
+class QuantisedWeight(NamedTuple):
+    """A weight that is stored as codes and scales, and is decoded for any request with a dtype."""
+
+    name: str
+    shape: tuple[int, ...]
+    scheme: str
+    parts: list[str]
+    """The stored tensors that it stands for. The first has its codes."""
+    refusal: str | None
+    """Why it cannot be decoded, if it cannot."""
+
+
 class Opener(Protocol):
     """The `Client` that opened a checkpoint, as far as the checkpoint's users need it."""
 
@@ -85,6 +97,10 @@ class Checkpoint:
         """The same as `name in checkpoint`."""
         return self._native.contains(self.client._limit(timeout), name)
 
+    def quantised(self, *, timeout: float | None = None) -> list[QuantisedWeight]:
+        """The quantised weights, with the names and shapes of the unquantised model."""
+        return list(map(QuantisedWeight._make, self._native.quantised(self.client._limit(timeout))))
+
     def skipped(self, *, timeout: float | None = None) -> dict[str, str]:
         """The entries that cannot be served, each with the reason."""
         return dict(self._native.skipped(self.client._limit(timeout)))
@@ -100,6 +116,7 @@ class Checkpoint:
         *,
         dtype: DTypeLike = None,
         shard: Shard | None = None,
+        scaled: bool = True,
         framework: str = "numpy",
         read_only: bool = False,
         version: str | None = None,
@@ -113,6 +130,7 @@ class Checkpoint:
             dtype: f32, f16 or bf16, to which any real dtype is cast. By default the stored one; a
                 packed one that the framework lacks, such as q4_k, comes as its bytes.
             shard: One rank's share, instead of an index.
+            scaled: With a dtype, apply a quantised weight's scales. If not, cast what is stored.
             framework: "numpy" or "torch".
             read_only: Map the memory read-only instead of copy-on-write, so that it stays shared
                 when it is locked or pinned. NumPy then refuses writes. PyTorch has no read-only
@@ -129,6 +147,7 @@ class Checkpoint:
             shard,
             read_only,
             version or "",
+            scaled,
         )
 
     def get_many(
@@ -142,7 +161,8 @@ class Checkpoint:
         """What `get` gives for each request or name, in order, in one round trip."""
         whole = (Request(each) if isinstance(each, str | Derived) else each for each in requests)
         items = [
-            (for_native(r.name), dtype_name(r.dtype), index_text(r.index), r.shard) for r in whole
+            (for_native(r.name), dtype_name(r.dtype), index_text(r.index), r.shard, r.scaled)
+            for r in whole
         ]
         return self._native.get_many(
             self.client._limit(timeout), framework_named(framework), items, read_only
@@ -157,6 +177,7 @@ class Checkpoint:
         shards: ShardRules = (),
         cast_integers: bool = False,
         drop_onnx_helpers: bool = False,
+        scaled: bool = True,
         framework: str = "numpy",
         read_only: bool = False,
         timeout: float | None = None,
@@ -173,8 +194,11 @@ class Checkpoint:
             cast_integers: Cast integers and bools too.
             drop_onnx_helpers: Leave out names that start with "/" or contain "Constant" or
                 "Unsqueeze".
+            scaled: With a dtype, give each quantised weight in place of its codes and scales.
         """
-        wanted = make_filter(dtype, include, exclude, shards, cast_integers, drop_onnx_helpers)
+        wanted = make_filter(
+            dtype, include, exclude, shards, cast_integers, drop_onnx_helpers, scaled
+        )
         arrays, left_out = self._native.load(
             self.client._limit(timeout), framework_named(framework), wanted, read_only
         )
@@ -190,6 +214,7 @@ class Checkpoint:
         shards: ShardRules = (),
         cast_integers: bool = False,
         drop_onnx_helpers: bool = False,
+        scaled: bool = True,
         progress: Callable[[int, int], object] | None = None,
         timeout: float | None = None,
     ) -> int:
@@ -197,7 +222,9 @@ class Checkpoint:
 
         `progress` is called now and then with the bytes done and the total.
         """
-        wanted = make_filter(dtype, include, exclude, shards, cast_integers, drop_onnx_helpers)
+        wanted = make_filter(
+            dtype, include, exclude, shards, cast_integers, drop_onnx_helpers, scaled
+        )
         return self._native.warm(self.client._limit(timeout), wanted, progress)
 
     def verify(self, *, timeout: float | None = None) -> None:

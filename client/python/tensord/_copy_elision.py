@@ -61,7 +61,7 @@ class CopyElision(TorchFunctionMode):  # type: ignore[misc]
             source = state.get(name)
             origin = _intact_origin(source) if id(tensor) in alone else None
             if origin is not None and _fits(source, tensor):
-                request = Request(origin.name, tensor.dtype)
+                request = Request(origin.name, tensor.dtype, scaled=False)
                 batches.setdefault(origin.checkpoint, []).append((tensor, source, request))
         for checkpoint, batch in batches.items():
             with contextlib.suppress(Error):  # Then they are copied after all.

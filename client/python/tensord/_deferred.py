@@ -249,13 +249,13 @@ class Recorder:
 
 
 def _request(derived: Derived) -> Request:
-    """By name where that says it all, which is quicker."""
+    """By name where that says it all, which is quicker. PyTorch's casts know of no scales."""
     match derived.steps:
         case [(_, str(name))]:
             return Request(name)
         case [(_, str(name)), ("cast", dtype)]:
-            return Request(name, dtype)
-    return Request(derived)
+            return Request(name, dtype, scaled=False)
+    return Request(derived, scaled=False)
 
 
 def _can_record(tensor: object) -> bool:

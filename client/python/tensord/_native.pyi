@@ -34,6 +34,9 @@ class Checkpoint:
     def verify(self, timeout: _Timeout, /) -> None: ...
     def info(self, timeout: _Timeout, name: str, /) -> _Info: ...
     def tensors(self, timeout: _Timeout, /) -> list[_Info]: ...
+    def quantised(
+        self, timeout: _Timeout, /
+    ) -> list[tuple[str, tuple[int, ...], str, list[str], str | None]]: ...
     def skipped(self, timeout: _Timeout, /) -> list[tuple[str, str]]: ...
     def describe_skipped(self, timeout: _Timeout, /) -> str: ...
     def get(
@@ -46,13 +49,14 @@ class Checkpoint:
         shard: Shard | None,
         read_only: bool,
         version: str,
+        scaled: bool,
         /,
     ) -> Any: ...
     def get_many(
         self,
         timeout: _Timeout,
         framework: Framework,
-        requests: Sequence[tuple[_Wanted, str | None, str, Shard | None]],
+        requests: Sequence[tuple[_Wanted, str | None, str, Shard | None, bool]],
         read_only: bool,
         /,
     ) -> list[Any]: ...
@@ -106,6 +110,7 @@ def make_filter(
     shards: Sequence[tuple[str, Shard]],
     cast_integers: bool,
     drop_onnx_helpers: bool,
+    scaled: bool,
     /,
 ) -> Filter: ...
 def is_weight(dtype: str, /) -> bool: ...

@@ -37,6 +37,7 @@ class Request(NamedTuple):
     dtype: DTypeLike = None
     index: Index | None = None  # type: ignore[assignment]  # It hides tuple.index.
     shard: Shard | None = None
+    scaled: bool = True
 
 
 def make_filter(
@@ -46,6 +47,7 @@ def make_filter(
     shards: ShardRules,
     cast_integers: bool,
     drop_onnx_helpers: bool,
+    scaled: bool,
 ) -> _native.Filter:
     rules = list(shards.items() if isinstance(shards, Mapping) else shards)
     return _native.make_filter(
@@ -55,6 +57,7 @@ def make_filter(
         rules,
         cast_integers,
         drop_onnx_helpers,
+        scaled,
     )
 
 

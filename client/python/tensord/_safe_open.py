@@ -54,6 +54,9 @@ class _Delivery:
     def load(self, checkpoint: Checkpoint) -> dict[str, Array]:
         if self.device is None:
             return checkpoint.load(dtype=self.dtype, framework=self.framework)
+        if self.dtype is not None and checkpoint.quantised():
+            weights = checkpoint.load(dtype=self.dtype, framework=self.framework)
+            return {name: self.to_device(weights.pop(name)) for name in list(weights)}
         checkpoint._warn_of_skipped()
         # Each is let go once it is on the device, so the daemon need never hold the whole model.
         return {name: self.get(checkpoint, name) for name in checkpoint}

@@ -1,0 +1,180 @@
+#include "store/plan/fill_weight.h"
+
+#include <algorithm>
+
+#include "store/base/fail.h"
+#include "store/base/text.h"
+#include "store/tensor/convert.h"
+#include "store/tensor/scale.h"
+
+namespace tensord {
+namespace {
+
+/// A tile's codes stay in the first or second cache as f32.
+constexpr std::int64_t kTileElements = 8 << 10;
+constexpr std::int64_t kMostScales = 256 << 10;
+
+std::int64_t row_of_scales(const Encoding& encoding, std::int64_t row) {
+  const std::int64_t each = (encoding.layer_rows - 1) / encoding.block_rows + 1;
+  return row / encoding.layer_rows * each + row % encoding.layer_rows / encoding.block_rows;
+}
+
+Tile in_blocks_of_columns(Tile tile, std::int64_t block) {
+  tile.columns = (tile.column + tile.columns - 1) / block - tile.column / block + 1;
+  tile.column /= block;
+  return tile;
+}
+
+/// The scales and zeros that a tile of codes can need.
+Tile scales_for(const Encoding& encoding, const Tile& codes) {
+  Tile tile = in_blocks_of_columns(codes, encoding.block_columns);
+  tile.row = row_of_scales(encoding, codes.row);
+  tile.rows = row_of_scales(encoding, codes.row + codes.rows - 1) - tile.row + 1;
+  const Shape& grid = encoding.scales.stored.shape;
+  if (encoding.block_of_row) tile = {0, grid[0], tile.column, tile.columns};
+  if (encoding.block_of_column) tile = {tile.row, tile.rows, 0, grid[1]};
+  return tile;
+}
+
+Tile order_for(const Encoding& encoding, const Tile& codes) {
+  return encoding.block_of_row ? Tile{0, 1, codes.row, codes.rows}
+                               : Tile{0, 1, codes.column, codes.columns};
+}
+
+const std::optional<Field>& order_of(const Encoding& encoding) {
+  return encoding.block_of_row ? encoding.block_of_row : encoding.block_of_column;
+}
+
+class TileDecoder {
+ public:
+  TileDecoder(const Encoding& encoding, const FileOf& file_of)
+      : encoding_(encoding),
+        file_of_(file_of),
+        codes_(encoding.codes, file_of),
+        scales_(encoding.scales, file_of) {
+    if (encoding.zeros) zeros_.emplace(*encoding.zeros, file_of);
+    if (const auto& order = order_of(encoding)) order_.emplace(*order, file_of);
+  }
+
+  std::span<float> decode(const Tile& tile) {
+    if (const Tile wanted = scales_for(encoding_, tile); wanted != grid_) read_scales(wanted);
+    const std::span<float> values = codes_.read(tile);
+    const std::span<const float> order = read_order(tile);
+    for (std::int64_t i = 0; i < tile.rows; ++i) {
+      const std::int64_t row = encoding_.block_of_row ? static_cast<std::int64_t>(order[i])
+                                                      : row_of_scales(encoding_, tile.row + i);
+      const std::size_t at = (row - grid_.row) * grid_.columns;
+      const RowScales scales{&scale_values_[at], zeros_ ? &zero_values_[at] : nullptr,
+                             static_cast<std::size_t>(encoding_.block_columns),
+                             static_cast<std::size_t>(tile.column % encoding_.block_columns)};
+      apply_scales(&values[i * tile.columns], tile.columns,
+                   encoding_.block_of_column ? by_column(scales, order) : scales);
+    }
+    return values;
+  }
+
+ private:
+  void read_scales(const Tile& grid) {
+    grid_ = grid;
+    scale_values_ = scales_.read(grid);
+    if (zeros_) zero_values_ = zeros_->read(grid);
+    if (encoding_.divisor) {
+      const float divisor = FieldReader(*encoding_.divisor, file_of_).read({0, 1, 0, 1})[0];
+      for (float& scale : scale_values_) scale /= divisor;
+    }
+    if (const auto& nesting = encoding_.nesting) {
+      FieldReader reader(nesting->outer, file_of_);
+      const std::span<float> outer = reader.read(in_blocks_of_columns(grid, nesting->block));
+      apply_scales(scale_values_.data(), scale_values_.size(),
+                   {outer.data(), nullptr, static_cast<std::size_t>(nesting->block),
+                    static_cast<std::size_t>(grid.column % nesting->block)});
+      for (float& scale : scale_values_) scale += nesting->offset;
+    }
+  }
+
+  std::span<const float> read_order(const Tile& tile) {
+    if (!order_) return {};
+    const std::span<const float> order = order_->read(order_for(encoding_, tile));
+    const std::int64_t blocks = encoding_.block_of_row ? grid_.rows : grid_.columns;
+    for (const float block : order) {
+      if (block >= 0 && block < static_cast<double>(blocks)) continue;
+      fail(ErrorCode::bad_checkpoint, "{} names the group {}, and there are {}",
+           quote(order_of(encoding_)->stored.name), block, blocks);
+    }
+    return order;
+  }
+
+  RowScales by_column(const RowScales& blocks, std::span<const float> order) {
+    gathered_.resize(2 * order.size());
+    for (std::size_t i = 0; i < order.size(); ++i) {
+      const auto block = static_cast<std::size_t>(order[i]);
+      gathered_[i] = blocks.scales[block];
+      if (blocks.zeros != nullptr) gathered_[order.size() + i] = blocks.zeros[block];
+    }
+    return {gathered_.data(), blocks.zeros != nullptr ? &gathered_[order.size()] : nullptr, 1, 0};
+  }
+
+  const Encoding& encoding_;
+  const FileOf& file_of_;
+  FieldReader codes_;
+  FieldReader scales_;
+  std::optional<FieldReader> zeros_;
+  std::optional<FieldReader> order_;
+  /// The scales and zeros that were read last.
+  Tile grid_;
+  std::span<float> scale_values_;
+  std::span<float> zero_values_;
+  std::vector<float> gathered_;
+};
+
+}  // namespace
+
+void fill_weight(const Encoding& encoding, const Box& box, DType dtype, const FileOf& file_of,
+                 std::byte* out) {
+  const auto [rows, columns] = std::pair(box[0], box[1]);
+  const Shape& grid = encoding.scales.stored.shape;
+  const std::int64_t widest =
+      std::min(kTileElements, kMostScales / (encoding.block_of_row ? grid[0] : 1));
+  const std::int64_t width = std::clamp<std::int64_t>(widest / columns.step, 1, columns.count);
+  const std::int64_t tallest = std::min(kTileElements / ((width - 1) * columns.step + 1),
+                                        kMostScales / (encoding.block_of_column ? grid[1] : 1));
+  const std::int64_t height = rows.step > 1 ? 1 : std::max<std::int64_t>(tallest, 1);
+  const std::int64_t size = info(dtype).block_bytes;
+
+  TileDecoder decoder(encoding, file_of);
+  for (std::int64_t left = 0; left < columns.count; left += width) {
+    const std::int64_t count = std::min(width, columns.count - left);
+    for (std::int64_t top = 0; top < rows.count; top += height) {
+      const Tile tile{rows.start + top * rows.step, std::min(height, rows.count - top),
+                      columns.start + left * columns.step, (count - 1) * columns.step + 1};
+      const std::span<float> values = decoder.decode(tile);
+      for (std::int64_t i = 0; columns.step > 1 && i < tile.rows * count; ++i) {
+        values[i] = values[i / count * tile.columns + i % count * columns.step];
+      }
+      const std::int64_t runs = count == columns.count ? 1 : tile.rows;
+      for (std::int64_t i = 0; i < runs; ++i) {
+        convert(DType::f32, std::as_bytes(values.subspan(i * count)).data(), dtype,
+                out + ((top + i) * columns.count + left) * size, tile.rows / runs * count);
+      }
+    }
+  }
+}
+
+void for_each_read(const Encoding& encoding, const Tile& tile,
+                   const std::function<void(const Entry&, const Box&)>& visit) {
+  const auto read = [&](const Field& field, const Tile& part) {
+    visit(field.stored, stored_box(field, part));
+    if (field.table) visit(*field.table, whole_box(field.table->shape));
+  };
+  const Tile grid = scales_for(encoding, tile);
+  read(encoding.codes, tile);
+  read(encoding.scales, grid);
+  if (encoding.zeros) read(*encoding.zeros, grid);
+  if (const auto& order = order_of(encoding)) read(*order, order_for(encoding, tile));
+  if (encoding.divisor) read(*encoding.divisor, {0, 1, 0, 1});
+  if (const auto& nesting = encoding.nesting) {
+    read(nesting->outer, in_blocks_of_columns(grid, nesting->block));
+  }
+}
+
+}  // namespace tensord

@@ -1,0 +1,129 @@
+"""Quantises a weight in each scheme. The scheme's own library packs it, and decodes it again.
+
+Each function returns the quantization_config, the stored tensors with the codes first, and a
+function that runs the library's dequantiser.
+"""
+
+import torch
+
+
+def fp8(weight, block, exponents=False):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    blocks = weight.float().unflatten(-1, (-1, block[1])).unflatten(-3, (-1, block[0]))
+    scales = blocks.abs().amax((-3, -1), keepdim=True).clamp(min=1e-12) / 448
+    if exponents:
+        scales = scales.log2().ceil().exp2()
+    codes = (blocks / scales).to(torch.float8_e4m3fn).reshape(weight.shape)
+    scales = scales.squeeze((-3, -1)).to(torch.float8_e8m0fnu if exponents else torch.float32)
+    settings = {"quant_method": "fp8", "weight_block_size": block}
+    stored = {"weight": codes, "weight_scale_inv": scales}
+    return settings, stored, lambda: Fp8Dequantize(None)._dequantize_one(codes, scales)
+
+
+def comfy(weight):
+    scale = weight.abs().max() / 448
+    codes = (weight / scale).to(torch.float8_e4m3fn)
+    return None, {"weight": codes, "scale_weight": scale}, lambda: codes.float() * scale
+
+
+def compressed(kind, bits, strategy, weight, **options):
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    is_nvfp4 = (kind, bits) == ("float", 4)
+    if is_nvfp4:
+        options["scale_dtype"] = torch.float8_e4m3fn
+    args = QuantizationArgs(type=kind, num_bits=bits, strategy=strategy, **options)
+    scheme = QuantizationScheme(targets=["Linear"], weights=args)
+    weight = weight.bfloat16()
+    rows, columns = weight.shape
+    block = args.block_structure or [
+        rows if strategy == "tensor" else 1,
+        args.group_size or columns,
+    ]
+    high, low = (
+        sign * torch.nn.functional.max_pool2d(sign * weight[None], block, ceil_mode=True)[0]
+        for sign in (1, -1)
+    )
+    state = {"weight": weight}
+    if is_nvfp4:
+        state["weight_global_scale"] = generate_gparam(weight.min(), weight.max())
+    scale, zero = calculate_qparams(low, high, args, state.get("weight_global_scale"))
+    state["weight_scale"] = scale.reshape(1) if strategy == "tensor" else scale
+    if not args.symmetric:
+        state["weight_zero_point"] = zero
+    name = "nvfp4-pack" if is_nvfp4 else "pack" if kind == "int" else "float"
+    compressor = BaseCompressor.get_value_from_registry(f"{name}-quantized")
+    stored = compressor.compress(state, scheme)
+    codes = "weight" if name == "float" else "weight_packed"
+    settings = {
+        "quant_method": "compressed-tensors",
+        "format": f"{name}-quantized",
+        "config_groups": {"group_0": scheme.model_dump(mode="json")},
+    }
+    stored = {key: stored[key].contiguous() for key in (codes, *stored)}
+    return settings, stored, lambda: compressor.decompress(stored, scheme)["weight"]
+
+
+def mxfp4(weight):
+    """Its writer needs a GPU, but any bytes are valid codes. Only the weight's shape is used."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    experts, inputs, outputs = weight.shape
+    blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+    scales = torch.randint(110, 130, blocks.shape[:-1], dtype=torch.uint8)
+    stored = {"weight_blocks": blocks, "weight_scales": scales}
+    return {"quant_method": "mxfp4"}, stored, lambda: convert_moe_packed_tensors(blocks, scales)
+
+
+def _pack_groups(layer, pack, weight, groups):
+    """Gives each group of each output a scale and a zero that span its values."""
+    linear = torch.nn.Linear(*reversed(weight.shape), bias=False, dtype=torch.float16)
+    linear.weight.data = weight.half()
+    parts = [linear.weight.data[:, groups == each].float() for each in groups.unique()]
+    low = torch.stack([part.amin(1).clamp(max=0) for part in parts], 1)
+    high = torch.stack([part.amax(1).clamp(min=1e-3) for part in parts], 1)
+    scales = ((high - low) / (2**layer.bits - 2)).half()
+    pack(linear, scales, (-low / scales).round(), groups)
+
+
+def awq(weight, group):
+    from gptqmodel.nn_modules.qlinear.torch_awq import AwqTorchLinear
+    from gptqmodel.quantization.awq.utils.packing_utils import dequantize_gemm
+
+    outputs, inputs = weight.shape
+    layer = AwqTorchLinear(4, group, False, False, inputs, outputs)
+    _pack_groups(layer, layer.pack, weight, torch.arange(inputs) // group)
+    stored = {key: getattr(layer, key) for key in ("qweight", "qzeros", "scales")}
+    settings = {"quant_method": "awq", "bits": 4, "group_size": group, "version": "GEMM"}
+    return settings, stored, lambda: dequantize_gemm(*stored.values(), 4, group).T
+
+
+def gptq(weight, bits, group, version=1, shuffled=False):
+    from gptqmodel import QuantizeConfig
+    from gptqmodel.nn_modules.qlinear.torch import TorchLinear
+    from gptqmodel.utils.model import convert_gptq_v2_to_v1_format_module
+
+    outputs, inputs = weight.shape
+    order = torch.randperm(inputs) if shuffled else torch.arange(inputs)
+    layer = TorchLinear(bits, group, False, shuffled, inputs, outputs)
+    _pack_groups(layer, layer.pack_original, weight, (order // layer.group_size).int())
+    zeros = layer.qzeros.clone()
+    if version == 1:
+        convert_gptq_v2_to_v1_format_module(layer, QuantizeConfig(bits=bits))
+    stored = {key: getattr(layer, key) for key in ("qweight", "qzeros", "scales", "g_idx")}
+    layer.qzeros = zeros
+    settings = {"quant_method": "gptq", "bits": bits, "group_size": group, "desc_act": shuffled}
+    settings["checkpoint_format"] = "gptq" if version == 1 else "gptq_v2"
+    return settings, stored, lambda: layer.dequantize_weight().T
+
+
+def bitsandbytes(weight, kind, nested):
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    codes, state = quantize_4bit(weight, quant_type=kind, compress_statistics=nested)
+    stored = {"weight": codes} | {f"weight.{k}": v for k, v in state.as_dict(packed=True).items()}
+    settings = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    return settings, stored, lambda: dequantize_4bit(codes, state)
