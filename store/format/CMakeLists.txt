@@ -20,6 +20,8 @@ tensord_folder(format SOURCES
   json_limits.cc
   numpy.cc
   numpy_dtype.cc
+  onnx/onnx.cc
+  onnx/protobuf.cc
   pytorch/latin1.cc
   pytorch/pickle.cc
   pytorch/pytorch.cc

@@ -62,11 +62,11 @@ std::optional<std::string> first_gguf_shard(const std::string& name) {
 bool has_checkpoint_extension(const std::string& name) {
   return is_index(name) ||
          ends_with_any(name, {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5",
-                              ".hdf5", ".keras", ".npy", ".npz", ".nemo"});
+                              ".hdf5", ".keras", ".npy", ".npz", ".nemo", ".onnx"});
 }
 
 bool has_foreign_extension(const std::string& name) {
-  return ends_with_any(name, {".onnx", ".rten", ".tflite", ".index", "saved_model.pb"});
+  return ends_with_any(name, {".rten", ".tflite", ".index", "saved_model.pb"});
 }
 
 bool is_training_state(const std::string& name) {

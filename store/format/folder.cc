@@ -169,6 +169,12 @@ std::string find_only(const Folder& folder) {
     return lower_case(name).find(".safetensors") == std::string::npos;
   };
   if (!std::ranges::all_of(found, is_other)) std::erase_if(found, is_other);
+  // ONNX is exported from a checkpoint, often in several precisions, and that may lie beside it.
+  const auto is_export = [](const std::string& name) {
+    return lower_case(name).ends_with(".onnx");
+  };
+  if (!std::ranges::all_of(found, is_export)) std::erase_if(found, is_export);
+  if (has(found, "model.onnx")) return "model.onnx";
   if (found.size() == 1) return found[0];
   if (std::ranges::none_of(found, [](const auto& name) { return variant_of(name).empty(); })) {
     return find_standard(folder, variants[0]).value();

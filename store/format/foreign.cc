@@ -24,26 +24,14 @@ bool is_tensorflow(std::string_view file) {
          file.starts_with("model_checkpoint_path:");
 }
 
-/// ONNX has no magic number. It is a protobuf whose first field is a small version, and whose next
-/// is one of the model's strings, its number, its graph or its operator sets.
-bool is_onnx(std::string_view file) {
-  return file.size() > 3 && file[0] == '\x08' && file[1] > 0 && file[1] < 32 &&
-         std::string_view("\x12\x1a\x22\x28\x32\x3a\x42").find(file[2]) != file.npos;
-}
-
 /// What to say of a model in a format that is not served. Empty for any other file.
 std::string_view describe_model(std::string_view file, std::string_view name) {
   if (file.starts_with("RTEN") || has_at(file, 4, "RTEN")) {
-    return "it is an RTen model (.rten), which is not served. To get safetensors, go back to the "
-           "checkpoint or the ONNX file that it was converted from, and export that.";
+    return "it is an RTen model (.rten), which is not served. Go back to the ONNX file that "
+           "it was converted from, or export its checkpoint as safetensors.";
   }
   // The data of a bundle is bare numbers, so only its name tells.
   if (is_tensorflow(file) || name.find(".data-0") != name.npos) return kTensorFlow;
-  if (is_onnx(file)) {
-    return "it is an ONNX model, which is not served. To get safetensors, pass each of "
-           "onnx.load(path).graph.initializer through onnx.numpy_helper.to_array, and write them "
-           "with safetensors.numpy.save_file.";
-  }
   if (has_at(file, 4, "TFL3")) {
     return "it is a TensorFlow Lite model, which is not served. Export safetensors from the model "
            "that it was converted from.";
@@ -82,7 +70,8 @@ std::string_view describe(Bytes bytes, std::string_view name) {
   if (std::ranges::all_of(head, [](char c) { return c == 0; })) {
     return "it starts with zeros, where a checkpoint has its header";
   }
-  return "it is in none of the formats served: safetensors, PyTorch, GGUF, HDF5, Keras and NumPy";
+  return "it is in none of the formats served: safetensors, PyTorch, GGUF, ONNX, HDF5, Keras and "
+         "NumPy";
 }
 
 }  // namespace

@@ -11,6 +11,7 @@
 #include "store/format/gguf.h"
 #include "store/format/hdf5/hdf5.h"
 #include "store/format/numpy.h"
+#include "store/format/onnx/onnx.h"
 #include "store/format/pytorch/pytorch.h"
 #include "store/format/quantised/schemes.h"
 #include "store/format/safetensors.h"
@@ -29,6 +30,7 @@ constexpr auto kFormats = std::to_array<Format>({
     {"npy", is_npy, read_npy},
     {"pytorch", is_legacy_pytorch, read_legacy_pytorch},
     {"hdf5", is_hdf5, read_hdf5},
+    {"onnx", is_onnx, read_onnx},
     {"shard index", is_shard_index, read_shard_index},
 });
 
@@ -56,9 +58,10 @@ const Format* recognise(Bytes bytes) {
 }
 
 bool is_checkpoint(const std::string& name, Bytes bytes) {
-  // Logs and chat templates start with a brace too, and a tar archive can hold anything.
+  // Logs start with a brace too, a tar archive can hold anything, and much else can look like ONNX.
   return recognise(bytes) != nullptr &&
-         (has_checkpoint_extension(name) || !(is_shard_index(bytes) || is_tar(bytes)));
+         (has_checkpoint_extension(name) ||
+          !(is_shard_index(bytes) || is_tar(bytes) || is_onnx(bytes)));
 }
 
 Contents read_member(const Input& input, Siblings& siblings) {

@@ -22,6 +22,7 @@ import pyarrow.flight as flight
 import safetensors
 import safetensors.torch
 import torch
+from format.quantisers import quantise_model
 
 import tensord
 
@@ -214,6 +215,22 @@ def h5py_f32(path: str) -> Loaded:
 
 def gguf_f32(path: str) -> Loaded:
     return [gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors]
+
+
+def quantise(path: str, scheme: str, out: str) -> Loaded:
+    quantise_model(path, scheme, Path(out))
+    return []
+
+
+def dequantise(path: str, scheme: str, dtype: str) -> float:
+    """The scheme's own library, on codes that are already in its memory."""
+    decoders = quantise_model(path, scheme)
+    wanted = {"f32": torch.float32, "bf16": torch.bfloat16}[dtype]
+    start = time.perf_counter()
+    weights = [decode().to(wanted) for decode in decoders.values()]
+    seconds = time.perf_counter() - start
+    del weights
+    return seconds
 
 
 def convert(path: str, kind: str, out: str) -> Loaded:

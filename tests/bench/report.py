@@ -32,6 +32,11 @@ PUBLISHED = [
     ("No huge pages, first worker", "llama", "safetensors + .float(), default"),
     ("Each tensor through safe_open", "small", "safetensors' safe_open"),
     ("First worker, f32, from GGUF in Q4_0", "real", "gguf.dequantize"),
+    *(
+        (f"First worker, bf16, from {scheme}", "real", rival)
+        for scheme in ("FP8", "packed int4")
+        for rival in ("the scheme's library", "tensord, from the bf16 file")
+    ),
     ("Cold SSD, stored dtype", "llama", "load_file"),
     ("Hard disk, f32", "llama", "safetensors + .float()"),
     ("Network mount, f32", "sharded", "safetensors + .float()"),

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Writes fixtures/ with the real libraries, and fixtures/expected.tsv with what they read back.
 
-Needs torch, safetensors, h5py, keras, gguf, numpy and ml_dtypes. A line of expected.tsv has a file,
+Needs torch, safetensors, h5py, keras, gguf, onnx and ml_dtypes. A line of expected.tsv has a file,
 a tensor's name, its dtype, its shape, and the CRC-32 of its bytes as stored and as f32 ("-" for
 none). For an entry that must be skipped, it has "skipped" and a word of the reason instead.
 """
@@ -25,6 +25,7 @@ import h5py
 import keras
 import ml_dtypes
 import numpy as np
+import onnx
 import safetensors.torch
 import torch
 from torch.jit._serialization import load as load_script
@@ -396,6 +397,38 @@ def keras_files() -> None:
     expect("sharded.weights.json", tensors)
 
 
+def onnx_files() -> None:
+    helper, as_tensor = onnx.helper, onnx.numpy_helper.from_array
+    values = np.random.default_rng(2).integers(-100, 100, (3, 5))
+    kinds = "float16 float32 float64 int8 int16 int32 int64 uint8 uint32 uint64 bool complex64"
+    arrays = {name: values.astype(name) for name in kinds.split()}
+    arrays |= {"bfloat16": values.astype(ml_dtypes.bfloat16), "empty": np.ones((0, 2), "f4")}
+    listed = [
+        helper.make_tensor(f"listed.{name}", as_tensor(a).data_type, a.shape, a.flatten())
+        for name, a in {**arrays, "long": np.arange(17000).astype("u1") % 130}.items()
+    ]
+    stored = [as_tensor(array, name) for name, array in arrays.items()] + listed
+    text = helper.make_tensor("text", onnx.TensorProto.STRING, [1], [b"a"])
+    inner = as_tensor(arrays["float32"] + 1, "inner")
+    branch = helper.make_graph([], "branch", [], [], [inner])
+    nodes = [
+        helper.make_node("If", ["c"], ["r"], then_branch=branch),
+        helper.make_node("Constant", [], ["tensor"], value=as_tensor(arrays["int16"])),
+        helper.make_node("Constant", [], ["ints"], value_ints=[1, -2, 300]),
+        helper.make_node("Constant", [], ["float"], value_float=1.5),
+    ]
+    model = helper.make_model(helper.make_graph(nodes, "g", [], [], [*stored, text]))
+    wanted = {each.name: onnx.numpy_helper.to_array(each) for each in [*stored, inner]}
+    wanted |= {"tensor": arrays["int16"], "ints": np.array([1, -2, 300])}
+    expect("model.onnx", wanted | {"float": np.array(1.5, "f4")}, text="text")
+    onnx.save(model, "model.onnx")
+
+    model = helper.make_model(helper.make_graph([], "g", [], [], stored[:3]))
+    options = {"save_as_external_data": True, "location": "external.data", "size_threshold": 0}
+    onnx.save(model, "external.onnx", **options)
+    expect("external.onnx", {each.name: arrays[each.name] for each in stored[:3]})
+
+
 def tar_file(file: str, dialect: int, folder: str, *members: str) -> None:
     """It has the tensors of its first member."""
     with tarfile.open(file, "w", format=dialect) as archive:
@@ -433,6 +466,7 @@ def main() -> None:
     tar_file("hdf5.tar", tarfile.USTAR_FORMAT, "long" * 30 + "/", "keras.weights.h5")
     parts = [f"split-{part:05}-of-00003.gguf" for part in (1, 2, 3)]
     tar_file("gguf.tar", tarfile.PAX_FORMAT, "modèle/", *parts)
+    onnx_files()
     Path("expected.tsv").write_text("\n".join(ROWS) + "\n")
 
 

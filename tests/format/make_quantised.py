@@ -15,6 +15,7 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
+
 from quantisers import awq, bitsandbytes, comfy, compressed, fp8, gptq, mxfp4
 
 FOLDER = Path(__file__).resolve().parent / "quantised"

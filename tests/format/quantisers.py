@@ -4,6 +4,10 @@ Each function returns the quantization_config, the stored tensors with the codes
 function that runs the library's dequantiser.
 """
 
+import json
+from functools import partial
+
+import safetensors.torch
 import torch
 
 
@@ -127,3 +131,31 @@ def bitsandbytes(weight, kind, nested):
     stored = {"weight": codes} | {f"weight.{k}": v for k, v in state.as_dict(packed=True).items()}
     settings = {"quant_method": "bitsandbytes", "load_in_4bit": True}
     return settings, stored, lambda: dequantize_4bit(codes, state)
+
+
+#: Schemes whose blocks suit SmolLM2, and whose libraries are in the group interop.
+FOR_MODELS = {
+    "FP8": partial(fp8, block=(64, 64)),
+    "FP8 with short blocks": partial(compressed, "float", 8, "block", block_structure=[128, 128]),
+    "packed int4": partial(compressed, "int", 4, "group", group_size=64, symmetric=False),
+    "NVFP4": partial(compressed, "float", 4, "tensor_group", group_size=16),
+}
+
+
+def quantise_model(source, scheme, folder=None, config=None):
+    """Quantises the projections in a safetensors file, and saves the model if `folder` is given.
+
+    Returns, for each weight, a function that gives it as the scheme's library decodes it.
+    """
+    stored, decoders = {}, {}
+    for name, weight in safetensors.torch.load_file(source).items():
+        parts, decoders[name] = {"weight": weight}, weight.detach
+        if "_proj" in name:
+            settings, parts, decoders[name] = FOR_MODELS[scheme](weight)
+        stored |= {name.removesuffix("weight") + key: part for key, part in parts.items()}
+    if folder is not None:
+        folder.mkdir()
+        safetensors.torch.save_file(stored, folder / "model.safetensors")
+        config = (config or {}) | {"quantization_config": settings}
+        (folder / "config.json").write_text(json.dumps(config))
+    return decoders

@@ -10,7 +10,6 @@ TEST_CASE("a model in another format is named, with the way to safetensors") {
   for (const auto& model : std::vector<std::pair<std::string, std::string>>{
            {"RTEN" + rest, ".rten"},
            {"\x1c\x01\x01\x01RTEN" + rest, ".rten"},
-           {"\x08\x09\x12\x07pytorch" + rest, "ONNX"},
            {"\x08\x01\x12" + rest, "TensorFlow"},
            {rest + "\x57\xfb\x80\x8b\x24\x75\x47\xdb", "TensorFlow"}}) {
     CHECK_FAILS(open_bytes(model.first), bad_checkpoint, model.second);
@@ -18,6 +17,15 @@ TEST_CASE("a model in another format is named, with the way to safetensors") {
   }
   CHECK_FAILS(open_bytes(rest, "variables.data-00000-of-00001"), bad_checkpoint, "TensorFlow");
   CHECK_FAILS(open_bytes("\x80\x04" + rest), bad_checkpoint, "pickle");
+}
+
+TEST_CASE("ONNX takes external data only from its own folder") {
+  const std::string model = fixture("external.onnx");
+  CHECK_FAILS(open_bytes(replaced(model, "external.data", "../ernal.data")), bad_checkpoint,
+              "outside");
+  CHECK_FAILS(open_bytes(replaced(model, "external.data", "/xternal.data")), bad_checkpoint,
+              "outside");
+  CHECK_FAILS(open_bytes("\x08\x09\x12\x07pytorch"), bad_checkpoint, "no ONNX graph");
 }
 
 TEST_CASE("a second object in a file is refused or listed") {

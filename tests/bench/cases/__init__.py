@@ -37,5 +37,6 @@ CASES: dict[Case, list[str]] = {
     crowds.adoption: ["crowd"],
     crowds.idle: ["1,000 files"],
     decoding.formats: ["real"],
+    decoding.quantised: ["real"],
     decoding.kernels: ["in cache", "out of cache"],
 }

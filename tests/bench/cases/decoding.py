@@ -1,5 +1,6 @@
 """The other formats, and the kernels that decode each dtype."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -32,6 +33,31 @@ def formats(stage: Stage, model: str) -> None:
             entrant.needs = needs
         times = stage.race(partial(ours, path), rivals)
         stage.add(times, f"First worker, f32, from {case}", "ours", rival, target)
+
+
+def quantised(stage: Stage, model: str) -> None:
+    source = stage.model(model)
+    library, plain = "the scheme's library", "tensord, from the bf16 file"
+
+    def loads(name: str, path: Path, dtype: str, build: Build) -> Entrants:
+        reset, needs = partial(stage.reset, path), size_as(dtype, source)
+        entrants = build.loads(name, build.daemon.local, path, dtype, reset, needs=needs)
+        return {key: replace(each, values=name) for key, each in entrants.items()}
+
+    def ours(path: Path, dtype: str, build: Build) -> Entrants:
+        return loads("ours", path, dtype, build) | loads(plain, source, dtype, build)
+
+    for scheme in ("FP8", "packed int4", "NVFP4"):
+        path = stage.folder / f"{model} in {scheme}"
+        if not path.exists():
+            run_once(stage.python("quantise", source, scheme, path))
+        for dtype in ("bf16", "f32"):
+            rivals = stage.peer(library, "dequantise", source, scheme, dtype, rehearse=False)
+            rivals = {key: replace(each, values=None) for key, each in rivals.items()}
+            times = stage.race(partial(ours, path, dtype), rivals)
+            add = partial(stage.add, times, f"First worker, {dtype}, from {scheme}", "ours")
+            add(library, 4)
+            add(plain, 0.7)
 
 
 def kernels(stage: Stage, model: str) -> None:

@@ -1,10 +1,8 @@
 """A real model, quantised by each scheme's own library."""
 
 import json
-import runpy
 import subprocess
 from functools import partial
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -12,36 +10,8 @@ import torch
 import transformers
 
 import tensord
+from quantisers import FOR_MODELS, fp8, quantise_model
 from support import BIN
-
-pytest.importorskip("compressed_tensors")
-
-QUANTISERS = runpy.run_path(Path(__file__).parents[2] / "format" / "quantisers.py")
-fp8, compressed = QUANTISERS["fp8"], QUANTISERS["compressed"]
-SCHEMES = {
-    "fp8": partial(fp8, block=(64, 64)),
-    "ragged fp8": partial(compressed, "float", 8, "block", block_structure=[128, 128]),
-    "int4": partial(compressed, "int", 4, "group", group_size=64, symmetric=False),
-    "nvfp4": partial(compressed, "float", 4, "tensor_group", group_size=16),
-}
-
-
-def save_quantised(source, folder, quantise):
-    """Returns its unquantised config, and its weights as the scheme's library decodes them."""
-    config = json.loads((source / "config.json").read_text())
-    weights = safetensors.torch.load_file(source / "model.safetensors")
-    stored = {}
-    for name, weight in weights.items():
-        if "_proj" not in name:
-            stored[name] = weight
-            continue
-        settings, parts, decode = quantise(weight)
-        stored |= {name.removesuffix("weight") + key: part for key, part in parts.items()}
-        weights[name] = decode().bfloat16()
-    folder.mkdir()
-    safetensors.torch.save_file(stored, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
-    return config, weights
 
 
 def logits(model):
@@ -49,9 +19,11 @@ def logits(model):
         return model(torch.tensor([[504, 3575, 282, 4649, 314]])).logits
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", FOR_MODELS)
 def test_an_export_has_the_logits_of_the_dequantised_model(daemon, root, smollm, scheme):
-    config, wanted = save_quantised(smollm, root / "quantised", SCHEMES[scheme])
+    config = json.loads((smollm / "config.json").read_text())
+    decoders = quantise_model(smollm / "model.safetensors", scheme, root / "quantised", config)
+    wanted = {name: decode().bfloat16() for name, decode in decoders.items()}
     got = tensord.connect().open("quantised").load(dtype="bf16", framework="torch")
     assert got.keys() == wanted.keys()
     assert all(torch.equal(got[name], wanted[name]) for name in wanted)

@@ -12,13 +12,17 @@ import time
 import urllib.request
 from pathlib import Path
 
+import numpy as np
+import onnx
+import onnxruntime
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForCausalLM
 
 import tensord
-from support import BIN, REPOSITORY
+from support import BIN, REPOSITORY, assert_same
 from tiny_models import save_adapter, save_llama, save_model, save_pipeline, tiny_config
 
 PAGE = (REPOSITORY / "docs" / "recipes.md").read_text()
@@ -100,6 +104,24 @@ def test_gunicorn_and_a_rollout(shell, root, minilm):
         assert shell.stats()["cached_bytes"] < 1.05 * size
     finally:
         os.kill(int((root / "app.pid").read_text()), signal.SIGTERM)
+
+
+def test_onnx_runtime(shell, root):
+    source = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    model = onnx.load(source)
+    served = tensord.connect("embedded:").open(source).load()
+    for each in model.graph.initializer:
+        assert_same(served.pop(each.name), onnx.numpy_helper.to_array(each))
+    for node in (node for node in model.graph.node if node.op_type == "Constant"):
+        assert_same(served.pop(node.output[0]), onnx.numpy_helper.to_array(node.attribute[0].t))
+    assert not served
+
+    (root / "models" / "minilm").mkdir(parents=True)
+    onnx.save(model, root / "models" / "minilm" / "model.onnx", save_as_external_data=True)
+    tokens = np.array([[101, 7592, 102]])
+    inputs = {"input_ids": tokens, "attention_mask": tokens**0, "token_type_ids": tokens * 0}
+    wanted = onnxruntime.InferenceSession(source).run(None, inputs)[0][0, 0]
+    assert json.loads(shell.follow("ONNX Runtime")) == pytest.approx(wanted, abs=1e-4)
 
 
 def test_diffusers(shell, root):
