@@ -121,7 +121,7 @@ class Reader {
     add(name, [&](Entry& entry) {
       entry.dtype = kind == one_float || kind == many_floats ? f32 : i64;
       const std::size_t width = info(entry.dtype).block_bytes;
-      const Region data = collect(attribute, kind, width, entry.dtype == f32);
+      Region data = collect(attribute, kind, width, entry.dtype == f32);
       if (kind >= many_floats) entry.shape = {static_cast<std::int64_t>(data.size() / width)};
       return data;
     });
