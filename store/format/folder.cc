@@ -142,6 +142,9 @@ std::string find_unreadable(const Folder& folder) {
        state.empty() ? "" : " of a model, only a trainer's state: " + quote_some(state));
 }
 
+/// ONNX is exported from a checkpoint, often in several precisions, and that may lie beside it.
+bool is_export(const std::string& name) { return lower_case(name).ends_with(".onnx"); }
+
 /// For a folder with no file of a standard name.
 std::string find_only(const Folder& folder) {
   if (const auto what = describe_unserved(folder.files); !what.empty()) {
@@ -149,7 +152,8 @@ std::string find_only(const Folder& folder) {
   }
   Names found = main_files(folder.files, folder.is_checkpoint);
   // Opening a file that only has the right name gives the error that says what is wrong with it.
-  if (found.empty()) found = main_files(folder.files, has_checkpoint_extension);
+  if (std::ranges::all_of(found, is_export))
+    found = main_files(folder.files, has_checkpoint_extension);
   if (found.empty()) return find_unreadable(folder);
 
   Names shards = found;
@@ -169,10 +173,6 @@ std::string find_only(const Folder& folder) {
     return lower_case(name).find(".safetensors") == std::string::npos;
   };
   if (!std::ranges::all_of(found, is_other)) std::erase_if(found, is_other);
-  // ONNX is exported from a checkpoint, often in several precisions, and that may lie beside it.
-  const auto is_export = [](const std::string& name) {
-    return lower_case(name).ends_with(".onnx");
-  };
   if (!std::ranges::all_of(found, is_export)) std::erase_if(found, is_export);
   if (has(found, "model.onnx")) return "model.onnx";
   if (found.size() == 1) return found[0];

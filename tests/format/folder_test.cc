@@ -76,6 +76,8 @@ TEST_CASE("one shard of several never stands for a folder") {
 TEST_CASE("a folder of another format is named, or leads to the file that explains it") {
   CHECK(choose({"config.json", "model.onnx", "model_fp16.onnx"}) == "model.onnx");
   CHECK(choose({"best.pt", "model.onnx"}) == "best.pt");
+  const auto is_undamaged = [](const std::string& name) { return name != "best.pt"; };
+  CHECK(choose_main_file({{"best.pt", "model.onnx"}, is_undamaged}, "") == "best.pt");
   CHECK(choose({"fingerprint.pb", "saved_model.pb"}) == "saved_model.pb");
   CHECK(choose({"checkpoint", "m.ckpt.data-00000-of-00001", "m.ckpt.index"}) == "m.ckpt.index");
   CHECK_FAILS(choose({".metadata", "__0_0.distcp"}), bad_checkpoint, "distributed");
