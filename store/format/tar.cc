@@ -104,7 +104,7 @@ class Tar final : public Siblings {
     }
     Contents contents = read_member(open(main_file()), *this);
     for (const auto& [name, member] : members_) {
-      if (!member.is_opened && has_checkpoint_extension(name) && !is_hidden(name)) {
+      if (!member.is_opened && has_checkpoint_extension(name)) {
         contents.skipped.push_back({name, "it is another checkpoint in the archive. Unpack it."});
       }
     }
@@ -172,7 +172,7 @@ class Tar final : public Siblings {
         add(name, next.is_sparse ? 'S' : header.type(), data);
         next = {};
       }
-      at += kBlock + (*size + kBlock - 1) / kBlock * kBlock;
+      at += kBlock + round_up(*size, kBlock);
     }
     trailing_ = file.from(at);
   }

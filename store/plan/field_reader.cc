@@ -12,10 +12,6 @@ namespace {
 
 using enum Field::Packing;
 
-Run covering(std::int64_t first, std::int64_t count, std::int64_t density) {
-  return {first / density, 1, (first + count - 1) / density - first / density + 1};
-}
-
 /// Interleaves the nibbles of the word's two halves.
 std::uint32_t in_order(std::uint32_t word) {
   const std::uint32_t bytes = (word ^ word >> 8) & 0x0000ff00;

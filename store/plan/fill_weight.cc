@@ -15,14 +15,13 @@ constexpr std::int64_t kTileElements = 8 << 10;
 constexpr std::int64_t kMostScales = 256 << 10;
 
 std::int64_t row_of_scales(const Encoding& encoding, std::int64_t row) {
-  const std::int64_t each = (encoding.layer_rows - 1) / encoding.block_rows + 1;
+  const std::int64_t each = blocks_in(encoding.layer_rows, encoding.block_rows);
   return row / encoding.layer_rows * each + row % encoding.layer_rows / encoding.block_rows;
 }
 
-Tile in_blocks_of_columns(Tile tile, std::int64_t block) {
-  tile.columns = (tile.column + tile.columns - 1) / block - tile.column / block + 1;
-  tile.column /= block;
-  return tile;
+Tile in_blocks_of_columns(const Tile& tile, std::int64_t block) {
+  const Run blocks = covering(tile.column, tile.columns, block);
+  return {tile.row, tile.rows, blocks.start, blocks.count};
 }
 
 /// The scales and zeros that a tile of codes can need.

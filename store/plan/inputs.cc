@@ -38,7 +38,7 @@ void visit_stored(const Entry& entry, std::int64_t first, std::int64_t last, boo
 void visit_weight(const Weight& weight, std::int64_t first, std::int64_t last, bool is_sparse,
                   const Visit& visit) {
   const std::int64_t width = weight.entry.shape[1];
-  const std::int64_t rows = (last - 1) / width - first / width + 1;
+  const std::int64_t rows = covering(first, last - first, width).count;
   const Tile tile = rows == 1 ? Tile{first / width, 1, first % width, last - first}
                               : Tile{first / width, rows, 0, width};
   for_each_read(*weight.encoding, tile, [&](const Entry& entry, const Box& box) {

@@ -10,8 +10,6 @@
 namespace tensord {
 namespace {
 
-std::int64_t blocks_in(std::int64_t size, std::int64_t block) { return (size - 1) / block + 1; }
-
 /// The size of the blocks of which `size` has `count`, or 0. Where the last block is short, the
 /// shapes fit several sizes, so one that is not `named` must at least be a likely one.
 std::int64_t block_size(std::int64_t size, std::int64_t count,

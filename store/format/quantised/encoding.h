@@ -6,6 +6,16 @@
 
 namespace tensord {
 
+/// How many blocks `size` numbers fill. The last may be short.
+inline std::int64_t blocks_in(std::int64_t size, std::int64_t block) {
+  return (size - 1) / block + 1;
+}
+
+/// The blocks that have the `count` numbers from `first`.
+inline Run covering(std::int64_t first, std::int64_t count, std::int64_t block) {
+  return {first / block, 1, blocks_in(first + count, block) - first / block};
+}
+
 /// A matrix of numbers in one stored tensor.
 struct Field {
   enum class Packing : std::uint8_t {

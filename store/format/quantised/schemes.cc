@@ -288,7 +288,7 @@ class Finder {
     encoding.codes.table = table(".quant_map", 16);
     encoding.layer_rows = encoding.block_rows = 1;
     encoding.block_columns = size(state["blocksize"]);
-    const std::int64_t blocks = (count - 1) / encoding.block_columns + 1;
+    const std::int64_t blocks = blocks_in(count, encoding.block_columns);
     const Entry& scales = builder.take(name + ".absmax");
     if (state["nested_blocksize"].error() == simdjson::NO_SUCH_FIELD) {
       encoding.scales = builder.plain(scales, 1, blocks);
@@ -297,7 +297,7 @@ class Finder {
       encoding.scales = builder.packed(scales, 1, blocks, low_first, 8);
       encoding.scales.table = table(".nested_quant_map", 256);
       encoding.nesting = {
-          builder.plain(builder.take(name + ".nested_absmax"), 1, (blocks - 1) / block + 1), block,
+          builder.plain(builder.take(name + ".nested_absmax"), 1, blocks_in(blocks, block)), block,
           static_cast<float>(double(state["nested_offset"]))};
     }
     builder.finish({1, count}, shape);
