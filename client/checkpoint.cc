@@ -79,6 +79,15 @@ const TensorInfo& Checkpoint::info(const std::string& name, const CallOptions& c
   fail(ErrorCode::internal, "{} can be had, but is not listed", quote(name));
 }
 
+const QuantisedWeight* Checkpoint::find_quantised(const std::string& name,
+                                                  const CallOptions& call) const {
+  const auto& all = state_->weights.get([&](auto& made) {
+    for (const QuantisedWeight& weight : quantised(call)) made.emplace(weight.name, &weight);
+  });
+  const auto found = all.find(name);
+  return found == all.end() ? nullptr : found->second;
+}
+
 void Checkpoint::verify(const CallOptions& call) const {
   state_->link->verify(state_->opened, call);
 }

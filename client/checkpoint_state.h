@@ -48,6 +48,7 @@ struct Checkpoint::State {
   Lazy<std::vector<std::string>> names;
   Lazy<Listing> listing;
   Lazy<std::unordered_map<std::string_view, std::size_t>> places;
+  Lazy<std::unordered_map<std::string_view, const QuantisedWeight*>> weights;
   Lazy<std::map<std::string, std::string>> metadata;
 };
 

@@ -20,6 +20,7 @@ std::optional<std::uint8_t> dlpack_code(DType dtype) {
     case DType::f16:
     case DType::f32:
     case DType::f64: return kDLFloat;
+    case DType::bc32: return std::nullopt;
     default: break;
   }
   const DTypeInfo& type = info(dtype);

@@ -180,6 +180,7 @@ Listing Link::list_tensors(const v1::OpenReply& opened, const CallOptions& optio
                                    weight.scheme(),
                                    {weight.parts().begin(), weight.parts().end()},
                                    weight.refusal()});
+          all.recipes.push_back(weight.recipe());
         }
         for (const auto& entry : reply.skipped()) {
           all.skipped.push_back({entry.name(), entry.reason()});

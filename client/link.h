@@ -24,6 +24,8 @@ struct Listing {
   std::vector<TensorInfo> tensors;
   std::vector<Skipped> skipped;
   std::vector<QuantisedWeight> quantised;
+  /// One for each of `quantised`.
+  std::vector<v1::ListTensorsReply::Recipe> recipes;
 };
 
 /// Makes calls to one daemon with protobuf messages. It adds to a Transport what is the same for

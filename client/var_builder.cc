@@ -7,6 +7,7 @@
 
 #include "store/base/fail.h"
 #include "store/base/text.h"
+#include "store/plan/plan.h"
 #include "store/tensor/selection.h"
 
 namespace tensord {
@@ -17,12 +18,27 @@ std::span<const Variable> stored_of(const Variable& variable) {
   return variable.parts.empty() ? std::span(&variable, 1) : std::span(variable.parts);
 }
 
+bool has(const Checkpoint& checkpoint, const std::string& name) {
+  return checkpoint.contains(name) || checkpoint.find_quantised(name) != nullptr;
+}
+
+/// The shape in which the checkpoint gives `variable`. If it cannot be decoded, the request says
+/// so.
+const Shape& shape_in(const Checkpoint& checkpoint, const Variable& variable,
+                      const CallOptions& call = {}) {
+  const QuantisedWeight* weight = checkpoint.find_quantised(variable.stored_name, call);
+  const bool is_stored =
+      !is_target(variable.dtype) && checkpoint.contains(variable.stored_name, call);
+  if (weight == nullptr || is_stored) return checkpoint.info(variable.stored_name, call).shape;
+  return weight->refusal.empty() ? weight->shape : variable.shape;
+}
+
 /// The request for `variable`, once its shape is known to be right.
 Request checked_request(const Checkpoint& checkpoint, const Variable& variable,
                         const CallOptions& call) {
   std::vector<Derived> inputs;
   for (const Variable& part : stored_of(variable)) {
-    const Shape& stored = checkpoint.info(part.stored_name, call).shape;
+    const Shape& stored = shape_in(checkpoint, part, call);
     if (stored != part.shape) {
       fail(ErrorCode::invalid_argument, "{}: {} has the shape {}, but the model expects {}",
            printable(checkpoint.path()), quote(part.stored_name), shape_text(stored),
@@ -90,7 +106,7 @@ VarBuilder VarBuilder::renamed(Rename rename) const {
 }
 
 bool VarBuilder::contains(std::string_view name) const {
-  return !record_->checkpoint || record_->checkpoint->contains(stored_name(path(name)));
+  return !record_->checkpoint || has(*record_->checkpoint, stored_name(path(name)));
 }
 
 Tensor VarBuilder::get(std::string_view name, const Shape& shape,
@@ -156,19 +172,24 @@ std::vector<Variable> VarBuilder::variables() const {
 Comparison VarBuilder::compare(const Checkpoint& checkpoint) const {
   Comparison comparison;
   std::unordered_set<std::string> used;
+  std::unordered_set<std::string> parts;
   for (const Variable& whole : variables()) {
     for (const Variable& variable : stored_of(whole)) {
       const std::string& name = variable.stored_name;
       if (!used.insert(name).second) continue;
-      if (!checkpoint.contains(name)) {
+      if (const QuantisedWeight* weight = checkpoint.find_quantised(name)) {
+        parts.insert(weight->parts.begin(), weight->parts.end());
+      }
+      if (!has(checkpoint, name)) {
         comparison.missing.push_back(name);
-      } else if (checkpoint.info(name).shape != variable.shape) {
+      } else if (shape_in(checkpoint, variable) != variable.shape) {
         comparison.wrong_shape.push_back(name);
       }
     }
   }
   for (const TensorInfo& tensor : checkpoint.tensors()) {
-    if (!used.contains(tensor.name)) comparison.unused.push_back(tensor.name);
+    if (!used.contains(tensor.name) && !parts.contains(tensor.name))
+      comparison.unused.push_back(tensor.name);
   }
   return comparison;
 }

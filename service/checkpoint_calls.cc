@@ -2,6 +2,8 @@
 #include "service/calls.h"
 #include "store/base/fail.h"
 #include "store/base/text.h"
+#include "store/format/quantised/encoding.h"
+#include "store/format/quantised/settings.h"
 
 namespace tensord {
 namespace {
@@ -45,6 +47,15 @@ v1::ListTensorsReply::Quantised describe(const Index& index, const Weight& weigh
   message.mutable_scheme()->assign(head(weight.scheme, kMaxNameBytes));
   for (const std::uint32_t part : weight.parts) message.add_parts(index[part].name);
   message.mutable_refusal()->assign(head(weight.refusal, kMaxNameBytes));
+  if (!weight.encoding) return message;
+  const QuantisationSettings& settings = *weight.encoding->settings;
+  v1::ListTensorsReply::Recipe& recipe = *message.mutable_recipe();
+  recipe.set_method(settings.method);
+  recipe.set_has_lowered_zeros(settings.has_lowered_zeros);
+  recipe.mutable_bits()->Add(settings.bits.begin(), settings.bits.end());
+  recipe.mutable_block_rows()->Add(settings.block_rows.begin(), settings.block_rows.end());
+  recipe.mutable_block_columns()->Add(settings.block_columns.begin(), settings.block_columns.end());
+  recipe.set_note(weight.encoding->note);
   return message;
 }
 

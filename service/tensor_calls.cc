@@ -46,16 +46,14 @@ bool are_small_slices(const std::vector<Plan>& plans) {
   constexpr std::uint64_t kMostBytes = 256 << 10;
   std::uint64_t bytes = 0;
   return !plans.empty() && std::ranges::all_of(plans, [&](const Plan& plan) {
-    return plan.cut && !plan.cut->shard && !plan.derivation &&
-           (bytes += plan.bytes()) <= kMostBytes;
+    return plan.is_slice() && (bytes += plan.bytes()) <= kMostBytes;
   });
 }
 
 /// The caller's word on how it will go on, where that fits what it asks for.
 Use use_of(v1::FetchRequest::Use said, const std::vector<Plan>& plans) {
   if (said == v1::FetchRequest::BATCH || plans.size() != 1) return Use::batch;
-  const bool is_whole = !plans[0].cut && !plans[0].derivation;
-  return said == v1::FetchRequest::RUN && is_whole ? Use::run : Use::lookup;
+  return said == v1::FetchRequest::RUN && plans[0].is_whole() ? Use::run : Use::lookup;
 }
 
 /// Streams `parts` to `send`, which is called at least once.

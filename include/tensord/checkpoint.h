@@ -82,6 +82,10 @@ class TENSORD_API Checkpoint {
   /// Throws as get does if there is no such tensor.
   const TensorInfo& info(const std::string& name, const CallOptions& call = {}) const;
 
+  /// The one of quantised() that has this name, or null.
+  const QuantisedWeight* find_quantised(const std::string& name,
+                                        const CallOptions& call = {}) const;
+
   Tensor get(const std::string& name, const GetOptions& options = {}) const;
 
   /// The options apply to the outcome. The tensor has no name.

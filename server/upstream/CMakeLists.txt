@@ -1,3 +1,3 @@
 tensord_folder(upstream
-  SOURCES content.cc origin.cc receipts.cc snapshot.cc upstream.cc
+  SOURCES content.cc origin.cc packed_parts.cc remote_index.cc receipts.cc snapshot.cc upstream.cc
   USES tensord_client)

@@ -1,9 +1,10 @@
 #include "server/upstream/content.h"
 
 #include <random>
-#include <unordered_map>
 
 #include "client/receiver.h"
+#include "server/upstream/packed_parts.h"
+#include "server/upstream/remote_index.h"
 #include "store/base/digest.h"
 #include "store/base/fail.h"
 #include "store/base/text.h"
@@ -61,44 +62,6 @@ v1::FetchRequest request_for(Parts parts) {
 bool is_answer(const Error& error) {
   return error.code() != ErrorCode::unavailable && error.code() != ErrorCode::cancelled &&
          error.code() != ErrorCode::deadline_exceeded;
-}
-
-Index index_of(const std::string& format, const Listing& listing,
-               const std::map<std::string, std::string>& metadata) {
-  const auto unit = std::make_shared<const Affine>();
-  Contents contents;
-  std::vector<std::uint32_t> originals;
-  std::unordered_map<std::string_view, std::uint32_t> numbers;
-  contents.entries.reserve(listing.tensors.size());
-  for (const TensorInfo& tensor : listing.tensors) {
-    poll_sometimes();
-    const std::uint32_t number = contents.entries.size();
-    numbers.emplace(tensor.name, number);
-    originals.push_back(tensor.alias_of.empty() ? number : numbers.at(tensor.alias_of));
-    // The origin applies a PyTorch tensor's scales. Here it matters only that it has some.
-    const DTypeInfo& type = info(tensor.dtype);
-    const bool has_scales = type.kind == DTypeKind::quantised && type.block_length == 1;
-    contents.entries.push_back({.name = tensor.name,
-                                .dtype = tensor.dtype,
-                                .shape = tensor.shape,
-                                .offset = number,
-                                .affine = has_scales ? unit : nullptr});
-  }
-  for (const auto& [name, reason] : listing.skipped) contents.skipped.push_back({name, reason});
-  contents.metadata = metadata;
-  Index index(format, std::move(contents), std::move(originals));
-  // The origin decodes these too.
-  std::vector<Weight> weights;
-  for (const auto& [name, shape, scheme, parts, refusal] : listing.quantised) {
-    Weight weight{.entry = {.name = name, .shape = shape},
-                  .shape = shape,
-                  .scheme = scheme,
-                  .refusal = refusal};
-    for (const std::string& part : parts) weight.parts.push_back(index.number_of(part));
-    if (!parts.empty()) weights.push_back(std::move(weight));
-  }
-  index.set_weights(std::move(weights), "");
-  return index;
 }
 
 }  // namespace
@@ -296,10 +259,19 @@ void UpstreamContent::fetch(std::vector<Part>& parts, std::byte* base, const Ori
 }
 
 void UpstreamContent::read(Parts parts, std::byte* out, const Poll& poll) {
-  std::vector<Part> rest = split_at_blocks(parts);
-  persist(poll, [&](const Origin::Turn& turn) {
-    while (!rest.empty()) fetch(rest, out, turn);
-  });
+  const auto receive = [&](Parts wanted, std::byte* to) {
+    std::vector<Part> rest = split_at_blocks(wanted);
+    persist(poll, [&](const Origin::Turn& turn) {
+      while (!rest.empty()) fetch(rest, to, turn);
+    });
+  };
+  PackedParts packed(index_);
+  std::vector<Part> others;
+  for (const Part& part : parts) {
+    if (!packed.add(part)) others.push_back(part);
+  }
+  if (!others.empty()) receive(others, out + (others[0].offset - parts[0].offset));
+  packed.decode(receive, parts[0].offset, out);
 }
 
 void UpstreamContent::verify(const Poll& poll) {

@@ -38,15 +38,21 @@ Packing pack(const std::shared_ptr<const Snapshot>& snapshot, std::vector<Plan> 
 std::vector<Plan> with_neighbours(const Snapshot& snapshot, const Plan& plan, std::uint64_t room,
                                   const std::function<bool(const Plan&)>& is_cached) {
   const Index& index = snapshot.index();
-  const std::optional<DType> dtype =
-      plan.dtype == plan.entry->dtype ? std::nullopt : std::optional(plan.dtype);
+  const Weight* own = index.weight_with_part(plan.number);
+  const bool is_decoded = own != nullptr && plan.entry == &own->entry;
+  const bool is_cast = is_decoded || plan.dtype != plan.entry->dtype;
+  const std::optional<DType> dtype = is_cast ? std::optional(plan.dtype) : std::nullopt;
   std::vector<Plan> plans{plan};
   for (const int direction : {1, -1}) {
     for (std::uint32_t place = index.place(plan.number) + direction; place < index.size();
          place += direction) {
-      // A cast of these would be wanted by nobody who wants their weight.
-      if (dtype && index.weight_with_part(index.in_file_order()[place]) != nullptr) break;
-      Plan next = whole_plan(index, index.in_file_order()[place], dtype);
+      const std::uint32_t number = index.in_file_order()[place];
+      // Whoever wants a quantised weight wants the next one, and no cast of its parts.
+      const Weight* weight = is_cast ? index.weight_with_part(number) : nullptr;
+      if (weight != nullptr && (!is_decoded || !weight->refusal.empty())) break;
+      if (weight != nullptr && weight->parts[0] != number) continue;
+      Plan next = weight != nullptr ? make_plan(index, {weight->entry.name, dtype})
+                                    : whole_plan(index, number, dtype);
       const std::uint64_t bytes = round_up(next.bytes(), kTensorAlignment);
       // What needs unpacking can fail, and must not take a sound tensor with it.
       const bool is_risky = next.entry->unpacker && next.entry->unpacker != plan.entry->unpacker;

@@ -22,6 +22,10 @@ tensord_folder(format SOURCES
   numpy_dtype.cc
   onnx/onnx.cc
   onnx/protobuf.cc
+  pipeline.cc
+  pytorch/assembly.cc
+  pytorch/distributed.cc
+  pytorch/exported.cc
   pytorch/latin1.cc
   pytorch/pickle.cc
   pytorch/pytorch.cc

@@ -5,9 +5,9 @@
 #include "store/base/fail.h"
 #include "store/base/text.h"
 #include "store/format/file_name.h"
-#include "store/format/foreign.h"
 #include "store/format/hdf5/hdf5.h"
 #include "store/format/numpy.h"
+#include "store/format/pytorch/exported.h"
 #include "store/format/pytorch/pytorch.h"
 #include "store/format/trailing.h"
 #include "store/format/zip.h"
@@ -53,23 +53,22 @@ Contents with_others(Contents contents, const Zip& zip, const ZipMember& main) {
   return contents;
 }
 
-void refuse_program(const Zip& zip) {
-  if (find_near_top(zip, "archive_format") != nullptr ||
-      find_near_top(zip, "serialized_exported_program.json") != nullptr) {
-    fail(ErrorCode::bad_checkpoint, "{}", kExportedProgram);
+std::string folder_of(const ZipMember& member) {
+  return member.name.substr(0, member.name.find('/') + 1);
+}
+
+Contents read_members(const Zip& zip) {
+  for (const char* mark : {"archive_format", "serialized_exported_program.json"}) {
+    if (const ZipMember* found = find_near_top(zip, mark))
+      return read_exported(zip, folder_of(*found));
   }
   if (find_near_top(zip, ".data/extern_modules") != nullptr) {
     fail(ErrorCode::bad_checkpoint,
          "it is an archive of torch.package, which is not served. To get a checkpoint, load the "
          "model with torch.package.PackageImporter and pass its state_dict() to torch.save.");
   }
-}
-
-Contents read_members(const Zip& zip) {
-  refuse_program(zip);
   if (const ZipMember* pickle = find_near_top(zip, "data.pkl")) {
-    const std::string root = pickle->name.substr(0, pickle->name.find('/') + 1);
-    return with_others(read_pytorch_zip(zip, root), zip, *pickle);
+    return with_others(read_pytorch_zip(zip, folder_of(*pickle)), zip, *pickle);
   }
   if (const ZipMember* weights = find_near_top(zip, "model.weights.h5")) {
     return with_others(as_keras(read_hdf5_member(*weights), zip), zip, *weights);

@@ -62,7 +62,7 @@ std::optional<std::string> first_gguf_shard(const std::string& name) {
 bool has_checkpoint_extension(const std::string& name) {
   return is_index(name) ||
          ends_with_any(name, {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5",
-                              ".hdf5", ".keras", ".npy", ".npz", ".nemo", ".onnx"});
+                              ".hdf5", ".keras", ".npy", ".npz", ".nemo", ".onnx", ".pt2"});
 }
 
 bool has_foreign_extension(const std::string& name) {
@@ -82,6 +82,14 @@ bool is_training_state(const std::string& name) {
 
 bool is_distributed_data(const std::string& name) { return ends_with_any(name, {".distcp"}); }
 
+bool is_pipeline_index(const std::string& name) {
+  return name == "model_index.json" || name == "modular_model_index.json";
+}
+
+bool leaves_folder(const std::string& path) {
+  return path.starts_with('/') || ("/" + path + "/").find("/../") != std::string::npos;
+}
+
 bool is_shard(const std::string& name) { return parse_shard(name).has_value(); }
 
 bool is_partial(const std::string& name) {
@@ -91,13 +99,16 @@ bool is_partial(const std::string& name) {
 }
 
 Names main_files(Names names, const Sniff& is_checkpoint) {
+  const bool is_distributed = std::ranges::any_of(names, is_distributed_data) &&
+                              std::ranges::find(names, kDistributedIndex) != names.end();
   std::erase_if(names, [](const std::string& name) {
-    return name.starts_with('.') || is_training_state(name) ||
+    return is_distributed_data(name) || name.starts_with('.') || is_training_state(name) ||
            (ends_with_any(name, {".json"}) && !is_index(name));
   });
   std::ranges::sort(names);
   const bool has_index = std::ranges::any_of(names, is_index);
   Names found;
+  if (is_distributed) found.emplace_back(kDistributedIndex);
   std::ranges::copy_if(names, std::back_inserter(found), [&](const std::string& name) {
     const auto first = first_gguf_shard(name);
     const bool is_led_to = first ? first != name && std::ranges::binary_search(names, *first)

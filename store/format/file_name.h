@@ -25,6 +25,15 @@ bool is_training_state(const std::string& name);
 /// Whether it names a data file of torch.distributed.checkpoint.
 bool is_distributed_data(const std::string& name);
 
+/// What describes the data files of such a checkpoint.
+inline constexpr std::string_view kDistributedIndex = ".metadata";
+
+/// Whether it names the file that lists a diffusers pipeline's components.
+bool is_pipeline_index(const std::string& name);
+
+/// Whether a path that a checkpoint gives for another file could lead out of its folder.
+bool leaves_folder(const std::string& path);
+
 /// Whether it is numbered like a shard, even as "00001-of-00001".
 bool is_shard(const std::string& name);
 

@@ -102,34 +102,45 @@ std::optional<std::string> find_standard(const Folder& folder, const std::string
 
 /// What to say of a folder that is one checkpoint, in a form that is not served. Else empty.
 std::string_view describe_unserved(const Names& files) {
-  if (std::ranges::any_of(files, is_distributed_data)) return kDistributedCheckpoint;
-  if (has(files, "archive_format")) return kExportedProgram;
+  if (std::ranges::any_of(files, is_distributed_data) && !has(files, kDistributedIndex)) {
+    return "it is a distributed checkpoint that lacks its .metadata. Did the save fail, or did a "
+           "copy leave out that hidden file?";
+  }
+  if (has(files, "archive_format")) {
+    return "it is an unzipped .pt2 archive. Use the file that it was unzipped from.";
+  }
   const bool is_unzipped =
       has(files, "data.pkl") && (has(files, "version") || has(files, "byteorder"));
   return is_unzipped ? kUnzippedCheckpoint : "";
 }
 
-Names subfolders_with_models(const Folder& folder) {
-  return folder.subfolders([](const Names& files) {
-    return !main_files(files, has_checkpoint_extension).empty() ||
-           !describe_unserved(files).empty();
-  });
+bool has_model(const Names& files) {
+  return !main_files(files, has_checkpoint_extension).empty() || !describe_unserved(files).empty();
 }
 
-void refuse_pipeline(const Folder& folder) {
-  if (!has(folder.files, "model_index.json") && !has(folder.files, "modular_model_index.json")) {
-    return;
-  }
-  const Names components = subfolders_with_models(folder);
-  if (components.empty()) return;
-  fail(ErrorCode::invalid_argument,
-       "the folder is a diffusers pipeline. Name one of its components: {}",
-       quote_some(components));
+[[noreturn]] void refuse_variant(const std::string& variant, const Names& files) {
+  const Names variants = variants_in(files);
+  fail(ErrorCode::invalid_argument, "the folder has no variant {}. Its variants: {}",
+       quote(variant), variants.empty() ? "none" : quote_some(variants));
+}
+
+std::optional<std::string> find_pipeline(const Folder& folder, const std::string& variant) {
+  Names indexes = folder.files;
+  std::erase_if(indexes, std::not_fn(is_pipeline_index));
+  if (indexes.empty()) return std::nullopt;
+  Names inside;
+  const Names components = folder.subfolders([&](const Names& files) {
+    inside.insert(inside.end(), files.begin(), files.end());
+    return has_model(files);
+  });
+  if (components.empty()) return std::nullopt;
+  if (!variant.empty() && !has(variants_in(inside), variant)) refuse_variant(variant, inside);
+  return std::ranges::min(indexes);
 }
 
 /// For a folder in which no file is a checkpoint, the file whose own error will say most.
 std::string find_unreadable(const Folder& folder) {
-  if (const Names models = subfolders_with_models(folder); !models.empty()) {
+  if (const Names models = folder.subfolders(has_model); !models.empty()) {
     fail(ErrorCode::invalid_argument,
          "the folder holds no checkpoint of its own. Name one of its subfolders: {}",
          quote_some(models));
@@ -187,18 +198,26 @@ std::string find_only(const Folder& folder) {
 
 std::string choose_main_file(const Folder& folder, const std::string& variant) {
   if (std::string named = setting(folder, "transformers_weights"); !named.empty()) {
-    if (named.starts_with('/') || ("/" + named).find("/../") != std::string::npos) {
+    if (leaves_folder(named)) {
       fail(ErrorCode::bad_checkpoint,
            "transformers_weights in config.json is {}, which is outside the folder", quote(named));
     }
     return named;
   }
-  refuse_pipeline(folder);
+  if (auto pipeline = find_pipeline(folder, variant)) return std::move(*pipeline);
   if (auto standard = find_standard(folder, variant)) return std::move(*standard);
   if (variant.empty()) return find_only(folder);
-  const Names variants = variants_in(folder.files);
-  fail(ErrorCode::invalid_argument, "the folder has no variant {}. Its variants: {}",
-       quote(variant), variants.empty() ? "none" : quote_some(variants));
+  refuse_variant(variant, folder.files);
+}
+
+Component choose_component(const std::optional<Folder>& folder, const std::string& variant) {
+  if (!folder) return {.absence = "its folder is missing"};
+  if (auto wanted = find_standard(*folder, variant)) {
+    if (!variant.empty()) return {std::move(*wanted)};
+  } else if (!has_model(folder->files)) {
+    return {.absence = has(folder->files, "config.json") ? "its folder has no weights" : ""};
+  }
+  return {choose_main_file(*folder, "")};
 }
 
 }  // namespace tensord

@@ -42,7 +42,6 @@ std::string_view describe_model(std::string_view file, std::string_view name) {
   if (has_at(file, 257, "ustar")) return "it is a tar archive whose first header is damaged";
   if (file.starts_with("\x1f\x8b")) return "it is compressed with gzip. Decompress it first.";
   if (file.size() > 32 && file[0] == '\x80' && file[1] >= 2 && file[1] <= 5) {
-    if (name.ends_with(".metadata")) return kDistributedCheckpoint;
     if (name.ends_with("data.pkl") && file.substr(0, 1 << 20).find("Storage") != file.npos) {
       return kUnzippedCheckpoint;
     }

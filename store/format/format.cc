@@ -12,6 +12,8 @@
 #include "store/format/hdf5/hdf5.h"
 #include "store/format/numpy.h"
 #include "store/format/onnx/onnx.h"
+#include "store/format/pipeline.h"
+#include "store/format/pytorch/distributed.h"
 #include "store/format/pytorch/pytorch.h"
 #include "store/format/quantised/schemes.h"
 #include "store/format/safetensors.h"
@@ -29,6 +31,7 @@ constexpr auto kFormats = std::to_array<Format>({
     {"gguf", is_gguf, read_gguf},
     {"npy", is_npy, read_npy},
     {"pytorch", is_legacy_pytorch, read_legacy_pytorch},
+    {"distributed", is_distributed, read_distributed},
     {"hdf5", is_hdf5, read_hdf5},
     {"onnx", is_onnx, read_onnx},
     {"shard index", is_shard_index, read_shard_index},
@@ -36,16 +39,27 @@ constexpr auto kFormats = std::to_array<Format>({
 
 const Format& format_of(const Input& input) {
   // Its content can look like a whole checkpoint, though it is one nameless piece of a tensor.
-  if (is_distributed_data(input.name))
-    fail(ErrorCode::bad_checkpoint, "{}", kDistributedCheckpoint);
+  if (is_distributed_data(input.name)) {
+    fail(ErrorCode::bad_checkpoint,
+         "it is one rank's part of a distributed checkpoint. Open the folder that holds it.");
+  }
   const Format* format = recognise(input.bytes);
   if (format == nullptr) refuse_foreign(input);
-  return *format;
+  // Only its name tells a pipeline's index from any model's config.
+  static constexpr Format kPipeline{"diffusers", nullptr, read_pipeline};
+  return format->read == read_shard_index && is_pipeline_index(input.name) ? kPipeline : *format;
 }
 
 Contents read_as(const Format& format, const Input& input, Siblings& siblings) {
   Contents contents = format.read(input, siblings);
   if (contents.format.empty()) contents.format = format.name;
+  return contents;
+}
+
+Contents with_quantisation(Contents contents, Siblings& siblings) {
+  if (contents.quantisation.empty() && may_have_codes(contents.entries)) {
+    contents.quantisation[""] = std::make_shared<QuantisationSettings>(siblings.quantisation(""));
+  }
   return contents;
 }
 
@@ -72,6 +86,10 @@ Contents read_member(const Input& input, Siblings& siblings) {
   }
 }
 
+Contents read_model(const Input& input, Siblings& siblings) {
+  return with_quantisation(read_member(input, siblings), siblings);
+}
+
 Contents read_shard(const Input& input, Siblings& siblings) {
   const Format* format = recognise(input.bytes);
   if (format != nullptr && format->read == read_shard_index) {
@@ -81,15 +99,11 @@ Contents read_shard(const Input& input, Siblings& siblings) {
 }
 
 Index read_index(const Input& input, Siblings& siblings) {
-  Contents contents = read_as(format_of(input), input, siblings);
+  Contents contents = with_quantisation(read_as(format_of(input), input, siblings), siblings);
   std::string format(contents.format);
-  const std::optional<std::string> config = std::exchange(contents.config, std::nullopt);
   const std::vector<Bytes> files = siblings.opened();
   Index index(std::move(format), std::move(contents), files);
-  if (may_have_codes(index)) {
-    const QuantisationSettings settings(config ? *config : siblings.config());
-    index.set_weights(find_weights(index, settings, files), settings.text);
-  }
+  index.set_weights(find_weights(index, files));
   return index;
 }
 

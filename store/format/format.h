@@ -4,7 +4,9 @@
 #include <string>
 #include <vector>
 
+#include "store/format/folder.h"
 #include "store/format/index.h"
+#include "store/format/quantised/settings.h"
 
 namespace tensord {
 
@@ -37,8 +39,11 @@ class Siblings {
     for (std::size_t i = 0; i < names.size(); ++i) read(open(names[i]), i);
   }
 
-  /// The text of its config.json, or nothing.
-  virtual std::string config() = 0;
+  /// What the config.json in `subfolder` says. An empty name stands for the folder itself.
+  virtual QuantisationSettings quantisation(const std::string& subfolder) = 0;
+
+  /// What a pipeline has in `subfolder`.
+  virtual Component component(const std::string& subfolder) = 0;
 
   /// The bytes of every file opened so far, by number.
   virtual std::vector<Bytes> opened() const = 0;
@@ -60,6 +65,9 @@ bool is_checkpoint(const std::string& name, Bytes bytes);
 
 /// Reads a file on behalf of another, and names it in errors.
 Contents read_member(const Input& input, Siblings& siblings);
+
+/// As read_member, for the main file of a model that has `siblings` to itself.
+Contents read_model(const Input& input, Siblings& siblings);
 
 /// Reads a file in any format but a shard index. If it is none, the error says what it is.
 Contents read_shard(const Input& input, Siblings& siblings);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "store/tensor/transpose.h"
+
 namespace tensord {
 namespace {
 
@@ -31,6 +33,9 @@ void copy_matrix(std::size_t bytes, const std::byte* in, Layout::Loop rows, Layo
       std::memcpy(out + row * row_bytes, in + row * rows.stride * bytes, row_bytes);
     }
     return;
+  }
+  if (rows.stride == 1 && (bytes == 2 || bytes == 4)) {
+    return transpose(bytes, in, columns.count, columns.stride, rows.count, out);
   }
   switch (bytes) {
     case 1: return copy_tiled<1>(in, rows, columns, out);
@@ -99,6 +104,7 @@ std::int64_t Layout::end() const {
 
 void gather(const Layout& layout, std::size_t element_bytes, const std::byte* first,
             std::byte* out) {
+  if (element_bytes == 0) return;
   const Layout::Loop columns = layout.loops.back();
   const Layout::Loop rows = layout.loops[layout.loops.size() - 2];
   layout.for_each_offset(2, [&](std::int64_t offset) {

@@ -23,6 +23,7 @@ void validate(Entry& entry, std::span<const Bytes> files) {
     fail(ErrorCode::bad_checkpoint, "has the shape {}, which is not whole blocks of {}",
          shape_text(entry.shape), type.name);
   }
+  if (entry.assembly) return;  // Its reader has placed each chunk within its file.
   const std::uint64_t bytes = byte_size(entry.dtype, element_span(entry));
   drop_plain_strides(entry);
   if (bytes == 0) {
@@ -57,7 +58,8 @@ void make_utf8(std::string& text) {
 auto position(const Entry& e) { return std::tie(e.file, e.unpacker, e.offset); }
 
 auto encoding(const Entry& e) {
-  return std::tie(e.dtype, e.shape, e.strides, e.affine, e.big_endian, e.negate, e.conjugate);
+  return std::tie(e.dtype, e.shape, e.strides, e.affine, e.big_endian, e.negate, e.conjugate,
+                  e.assembly);
 }
 
 }  // namespace
@@ -69,7 +71,22 @@ void Contents::append(Contents other) {
   std::ranges::move(other.skipped, std::back_inserter(skipped));
   std::ranges::move(other.checks, std::back_inserter(checks));
   metadata.merge(other.metadata);
+  quantisation.merge(other.quantisation);
   if (format.empty()) format = other.format;
+}
+
+void Contents::nest_in(const std::string& name) {
+  const auto nest_keys = [&](auto& map) {
+    for (auto& [key, value] : std::exchange(map, {})) map[name + "." + key] = std::move(value);
+  };
+  const bool is_alone = entries.size() + skipped.size() == 1;
+  const auto nest = [&](std::string& inner) {
+    inner = is_alone && inner == kBareTensorName ? name : name + "." + inner;
+  };
+  for (Entry& entry : entries) nest(entry.name);
+  for (SkippedEntry& entry : skipped) nest(entry.name);
+  nest_keys(metadata);
+  nest_keys(quantisation);
 }
 
 bool concerns_one_tensor(const Error& error) {
@@ -221,9 +238,8 @@ void Index::find_aliases() {
   }
 }
 
-void Index::set_weights(std::vector<Weight> weights, std::string settings) {
+void Index::set_weights(std::vector<Weight> weights) {
   weights_ = std::move(weights);
-  weight_settings_ = std::move(settings);
   if (!weights_.empty()) owners_.resize(size());
   for (const Weight& weight : weights_) {
     names_->weights.emplace(weight.entry.name, &weight);

@@ -25,6 +25,10 @@ inline constexpr std::size_t kMaxRank = 64;
 inline constexpr std::size_t kMaxNameBytes = 4096;
 inline constexpr std::size_t kMaxMetadataKeys = 100'000;
 
+/// The most stored tensors in a derived one, and so the most chunks of a tensor. One that is used
+/// twice counts twice.
+inline constexpr std::size_t kMaxInputs = 16'384;
+
 /// The name of an array that is all that its file holds.
 inline constexpr std::string_view kBareTensorName = "tensor";
 
@@ -48,6 +52,13 @@ struct Affine {
   std::optional<std::size_t> axis;
 };
 
+/// A tensor that is stored in chunks, which are joined along one dimension.
+struct Assembly {
+  std::size_t dim = 0;
+  /// At least two, none of them empty. Each may be an assembly along another dimension.
+  std::vector<Entry> chunks;
+};
+
 struct Entry {
   std::string name{};
   DType dtype = DType::f32;
@@ -64,9 +75,12 @@ struct Entry {
   bool big_endian = false;
   bool negate = false;
   bool conjugate = false;
+  /// If set, it has the elements. `file` and `offset` are then those of its first chunk.
+  std::shared_ptr<const Assembly> assembly{};
 };
 
 struct Encoding;
+struct QuantisationSettings;
 
 /// A tensor of the unquantised model, which the checkpoint has as codes and scales.
 struct Weight {
@@ -81,7 +95,7 @@ struct Weight {
   std::vector<std::uint32_t> parts{};
   /// Why it cannot be decoded, or empty.
   std::string refusal{};
-  /// Null if it is refused, or if another host decodes it.
+  /// Null if it is refused, or if only another host can decode it.
   std::shared_ptr<const Encoding> encoding{};
 };
 
@@ -98,11 +112,14 @@ struct Contents {
   std::vector<std::function<void(const Poll&)>> checks;
   /// The format's name, if the reader can be more exact than its table entry, as for a zip archive.
   std::string_view format;
-  /// The text of the config.json that applies, if that is not the one beside the file.
-  std::optional<std::string> config;
+  /// What each model's config.json says, by how the names of that model's entries start.
+  std::map<std::string, std::shared_ptr<const QuantisationSettings>> quantisation;
 
   /// Adds another file's. Of two values for one metadata key, the earlier stays.
   void append(Contents other);
+
+  /// Makes this a part of something larger: "w" becomes "`name`.w", and a bare tensor `name`.
+  void nest_in(const std::string& name);
 };
 
 /// Whether `error` can be the fault of one tensor, which leaves the rest of its file worth serving.
@@ -138,11 +155,9 @@ class Index {
 
   std::optional<std::uint32_t> find(std::string_view name) const;
 
-  /// For the maker of the index, once. `settings` is all that they follow from, but for the
-  /// entries.
-  void set_weights(std::vector<Weight> weights, std::string settings);
+  /// For the maker of the index, once.
+  void set_weights(std::vector<Weight> weights);
   const std::vector<Weight>& weights() const { return weights_; }
-  const std::string& weight_settings() const { return weight_settings_; }
   /// Null if there is none.
   const Weight* weight_named(std::string_view name) const;
   const Weight* weight_with_part(std::uint32_t number) const {
@@ -170,7 +185,6 @@ class Index {
   std::vector<std::uint32_t> in_file_order_;
   std::vector<std::uint32_t> places_;
   std::vector<Weight> weights_;
-  std::string weight_settings_;
   std::vector<const Weight*> owners_;
 };
 

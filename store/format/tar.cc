@@ -94,6 +94,10 @@ class Tar final : public Siblings {
   Tar(const Input& input, Siblings& outer) : input_(input), outer_(outer) {
     list();
     enter_only_folder();
+    for (const auto& [name, member] : members_) {
+      const std::filesystem::path path = name;
+      by_folder_[path.parent_path()].push_back(path.filename());
+    }
   }
 
   Contents read() {
@@ -102,14 +106,13 @@ class Tar final : public Siblings {
           ErrorCode::bad_checkpoint,
           "it is a tar archive that PyTorch 0.1 wrote. Load it with torch.load and save it again.");
     }
-    Contents contents = read_member(open(main_file()), *this);
+    Contents contents = read_model(open(main_file()), *this);
     for (const auto& [name, member] : members_) {
       if (!member.is_opened && has_checkpoint_extension(name)) {
         contents.skipped.push_back({name, "it is another checkpoint in the archive. Unpack it."});
       }
     }
     skip_trailing(trailing_, contents);
-    contents.config = config();
     return contents;
   }
 
@@ -123,10 +126,13 @@ class Tar final : public Siblings {
     return {name, data.mapped(), input_.number, input_.descriptor, data.offset()};
   }
 
-  std::string config() override {
-    const auto found = members_.find("config.json");
-    if (found == members_.end() || found->second.data.size() > kMaxConfigBytes) return {};
-    return std::string(as_text(found->second.data.mapped()));
+  QuantisationSettings quantisation(const std::string& subfolder) override {
+    return QuantisationSettings(config_in(subfolder));
+  }
+
+  Component component(const std::string& subfolder) override {
+    return choose_component(
+        by_folder_.contains(subfolder) ? std::optional(folder_at(subfolder)) : std::nullopt, "");
   }
 
   std::vector<Bytes> opened() const override { return outer_.opened(); }
@@ -142,7 +148,10 @@ class Tar final : public Siblings {
   }
 
   /// macOS adds a file of attributes, "._NAME", for each file that it packs.
-  static bool is_hidden(const std::string& name) { return name[name.rfind('/') + 1] == '.'; }
+  static bool is_hidden(const std::string& name) {
+    const std::string last = name.substr(name.rfind('/') + 1);
+    return last.starts_with('.') && last != kDistributedIndex;
+  }
 
   bool has(const std::string& name) const { return members_.contains(name); }
 
@@ -201,25 +210,28 @@ class Tar final : public Siblings {
     members_ = std::move(inside);
   }
 
-  std::string main_file() try {
-    std::map<std::string, Names> by_folder;
-    for (const auto& [name, member] : members_) {
-      const std::filesystem::path path = name;
-      by_folder[path.parent_path()].push_back(path.filename());
-    }
-    Folder folder{.files = by_folder[""]};
-    folder.is_checkpoint = [&](const std::string& name) {
-      return is_checkpoint(name, members_.at(name).data.mapped());
+  std::string config_in(const std::filesystem::path& folder) const {
+    const auto found = members_.find(folder / "config.json");
+    if (found == members_.end() || found->second.data.size() > kMaxConfigBytes) return {};
+    return std::string(as_text(found->second.data.mapped()));
+  }
+
+  Folder folder_at(const std::filesystem::path& path) {
+    const auto sniff = [this, path](const std::string& name) {
+      return is_checkpoint(name, members_.at(path / name).data.mapped());
     };
-    folder.config = config();
-    folder.subfolders = [&](const auto& wanted) {
+    const auto subfolders = [this, path](const auto& wanted) {
       Names found;
-      for (const auto& [name, files] : by_folder) {
-        if (!name.empty() && wanted(files)) found.push_back(name);
+      for (const auto& [name, files] : by_folder_) {
+        if (path.empty() && !name.empty() && wanted(files)) found.push_back(name);
       }
       return found;
     };
-    return choose_main_file(folder, "");
+    return {by_folder_[path], sniff, config_in(path), subfolders};
+  }
+
+  std::string main_file() try {
+    return choose_main_file(folder_at(""), "");
   } catch (const Error& error) {
     if (error.code() != ErrorCode::invalid_argument &&
         error.code() != ErrorCode::checkpoint_not_found) {
@@ -231,6 +243,7 @@ class Tar final : public Siblings {
   const Input& input_;
   Siblings& outer_;
   std::map<std::string, Member> members_;
+  std::map<std::string, Names> by_folder_;
   Region trailing_;
 };
 

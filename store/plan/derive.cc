@@ -114,11 +114,8 @@ class Machine {
 
   void operator()(const Derived::Transpose& step) {
     const Ptr input = take(1)[0];
-    std::vector<std::size_t> dims(input->shape.size());
-    std::iota(dims.begin(), dims.end(), 0);
-    std::swap(dims[dimension(step.first, input->shape)],
-              dims[dimension(step.second, input->shape)]);
-    put(formula::permute(input, dims));
+    put(formula::transpose(input, dimension(step.first, input->shape),
+                           dimension(step.second, input->shape)));
   }
 
   void operator()(const Derived::Permute& step) {
@@ -195,8 +192,10 @@ std::optional<Slice> as_slice(const Formula& formula) {
   const auto* view = std::get_if<Formula::View>(&formula.form);
   const auto* stored =
       std::get_if<Formula::Stored>(view != nullptr ? &view->base->form : &formula.form);
-  if (stored == nullptr || !stored->roundings.empty() || stored->weight != nullptr)
+  if (stored == nullptr || !stored->roundings.empty() || stored->weight != nullptr ||
+      stored->chunk > 0) {
     return std::nullopt;
+  }
   if (view == nullptr) return Slice{};
   const auto box = view->layout(whole_box(formula.shape)).as_box(stored->entry->shape);
   if (!box) return std::nullopt;
@@ -207,9 +206,9 @@ std::optional<Slice> as_slice(const Formula& formula) {
   return slice;
 }
 
-Plan plan_of(const Index& index, const Request& request) {
+Plan plan_of(const Index& index, const Request& request, bool is_named) {
   const Ptr outcome = formula_of(index, request);
-  Derivation derivation{request, outcome->shape};
+  Derivation derivation{request, outcome->shape, is_named};
   Plan plan{.dtype = *outcome->dtype, .elements = element_count(outcome->shape)};
   std::uint64_t stored_elements = 0;
   formula::for_each_stored(*outcome, [&](const Formula::Stored& stored) {
@@ -265,10 +264,10 @@ const Weight* weight_for(const Index& index, const std::string& name) {
   return weight;
 }
 
-Plan plan_weight(const Index& index, Request request) {
+Plan plan_named(const Index& index, Request request) {
   request.derived = Derived(request.name);
   try {
-    return plan_of(index, request);
+    return plan_of(index, request, /*is_named=*/true);
   } catch (const Error& error) {
     fail(error.code(), "{}: {}", quote(request.name), error.what());
   }
@@ -276,7 +275,7 @@ Plan plan_weight(const Index& index, Request request) {
 
 Plan derive(const Index& index, const Request& request) {
   try {
-    return plan_of(index, request);
+    return plan_of(index, request, /*is_named=*/false);
   } catch (const Error& error) {
     fail(error.code(), "the derived tensor{}: {}",
          request.name.empty() ? "" : " " + quote(request.name), error.what());

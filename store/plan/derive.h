@@ -15,7 +15,7 @@ Plan derive(const Index& index, const Request& request);
 /// Throws if the cast would give bare codes.
 const Weight* weight_for(const Index& index, const std::string& name);
 
-/// For a request that names such a weight.
-Plan plan_weight(const Index& index, Request request);
+/// For a request that names such a weight, or a tensor that is stored in chunks.
+Plan plan_named(const Index& index, Request request);
 
 }  // namespace tensord

@@ -21,20 +21,18 @@ Box stored_box(const Field& field, const Tile& tile);
 /// Unpacks tiles of a field to f32.
 class FieldReader {
  public:
-  FieldReader(const Field& field, const FileOf& file_of);
+  FieldReader(const Field& field, const ReadBox& read);
 
   /// The tile's numbers, row by row. They last until the next read, and the caller may change them.
   std::span<float> read(const Tile& tile);
 
  private:
-  void tabulate(const FileOf& file_of);
   void read_words(const Box& box);
-  void unpack(std::size_t bytes);
 
   const Field& field_;
-  const Bytes file_;
-  /// For each value of a byte, the numbers in it.
-  std::vector<float> by_byte_;
+  const ReadBox& read_;
+  /// What each pattern of bits stands for.
+  std::vector<float> levels_;
   std::vector<std::uint32_t> words_;
   std::vector<float> numbers_;
 };

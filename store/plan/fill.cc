@@ -10,12 +10,16 @@
 namespace tensord {
 namespace {
 
+/// Writes a box of one of a formula's inputs.
+using FillInput = std::function<void(const Formula::Stored&, const Box&, DType, std::byte* out)>;
+
 /// Evaluates a formula in one dtype. Where elements must change their order, they pass through a
-/// scratch buffer about the size of the piece that is being filled.
+/// scratch buffer about the size of the piece that is being filled. With a width of 0 it moves no
+/// bytes, and only shows `fill_input` what it would ask for.
 class Evaluator {
  public:
-  Evaluator(DType dtype, const FileOf& file_of)
-      : dtype_(dtype), width_(info(dtype).block_bytes), file_of_(file_of) {}
+  Evaluator(DType dtype, std::size_t width, const FillInput& fill_input)
+      : dtype_(dtype), width_(width), fill_input_(fill_input) {}
 
   void fill_range(const Formula& formula, std::int64_t first, std::int64_t count,
                   std::byte* out) const {
@@ -35,16 +39,11 @@ class Evaluator {
   }
 
   void fill_box(const Formula::Stored& stored, const Box& box, std::byte* out) const {
-    const auto fill_as = [&](DType dtype, std::byte* to) {
-      stored.weight != nullptr
-          ? fill_weight(*stored.weight->encoding, box, dtype, file_of_, to)
-          : fill_stored(*stored.entry, box, dtype, file_of_(*stored.entry), to);
-    };
-    if (stored.roundings.empty()) return fill_as(dtype_, out);
+    if (stored.roundings.empty() || width_ == 0) return fill_input_(stored, box, dtype_, out);
     const std::int64_t count = element_count(box);
     auto values = scratch(count);
     auto rounded = scratch(count);
-    fill_as(stored.roundings[0], values.get());
+    fill_input_(stored, box, stored.roundings[0], values.get());
     for (std::size_t i = 1; i < stored.roundings.size(); ++i) {
       convert(stored.roundings[i - 1], values.get(), stored.roundings[i], rounded.get(), count);
       values.swap(rounded);
@@ -121,7 +120,7 @@ class Evaluator {
 
   const DType dtype_;
   const std::size_t width_;
-  const FileOf& file_of_;
+  const FillInput& fill_input_;
 };
 
 }  // namespace
@@ -129,7 +128,32 @@ class Evaluator {
 void fill(const Part& part, const FileOf& file_of, std::byte* out) {
   const Plan& plan = *part.plan;
   if (plan.formula() == nullptr) return fill_stored(part, file_of(*plan.entry), out);
-  Evaluator(plan.dtype, file_of).fill_range(*plan.formula(), part.first, part.count, out);
+  const auto read = [&](const Entry& entry, const Box& box, DType dtype, std::byte* to) {
+    fill_stored(entry, box, dtype, file_of(entry), to);
+  };
+  evaluate(part, read, out);
+}
+
+void evaluate(const Part& part, const ReadBox& read, std::byte* out) {
+  const FillInput fill_input = [&](const auto& input, const Box& box, DType dtype, std::byte* to) {
+    input.weight != nullptr ? fill_weight(*input.weight->encoding, box, dtype, read, to)
+                            : read(*input.entry, box, dtype, to);
+  };
+  const Plan& plan = *part.plan;
+  Evaluator(plan.dtype, info(plan.dtype).block_bytes, fill_input)
+      .fill_range(*plan.formula(), part.first, part.count, out);
+}
+
+void for_each_read(const Part& part, const std::function<void(const Entry&, const Box&)>& visit) {
+  const FillInput show = [&](const auto& input, const Box& box, DType /*dtype*/,
+                             std::byte* /*to*/) {
+    if (input.weight == nullptr) return visit(*input.entry, box);
+    const auto span = [](const Run& run) { return (run.count - 1) * run.step + 1; };
+    for_each_read(*input.weight->encoding, {box[0].start, span(box[0]), box[1].start, span(box[1])},
+                  visit);
+  };
+  Evaluator(part.plan->dtype, 0, show)
+      .fill_range(*part.plan->formula(), part.first, part.count, nullptr);
 }
 
 }  // namespace tensord

@@ -19,4 +19,13 @@ using FileOf = std::function<Bytes(const Entry&)>;
 /// Writes the elements of `part` to `out`, little-endian and row-major, in the plan's dtype.
 void fill(const Part& part, const FileOf& file_of, std::byte* out);
 
+/// Writes a box of a stored tensor, row-major, in a dtype.
+using ReadBox = std::function<void(const Entry&, const Box&, DType, std::byte* out)>;
+
+/// As fill(), for a part that has a formula, and with the stored elements from anywhere.
+void evaluate(const Part& part, const ReadBox& read, std::byte* out);
+
+/// Visits boxes within which all the reads of evaluate() lie.
+void for_each_read(const Part& part, const std::function<void(const Entry&, const Box&)>& visit);
+
 }  // namespace tensord

@@ -46,13 +46,13 @@ const std::optional<Field>& order_of(const Encoding& encoding) {
 
 class TileDecoder {
  public:
-  TileDecoder(const Encoding& encoding, const FileOf& file_of)
+  TileDecoder(const Encoding& encoding, const ReadBox& read)
       : encoding_(encoding),
-        file_of_(file_of),
-        codes_(encoding.codes, file_of),
-        scales_(encoding.scales, file_of) {
-    if (encoding.zeros) zeros_.emplace(*encoding.zeros, file_of);
-    if (const auto& order = order_of(encoding)) order_.emplace(*order, file_of);
+        read_(read),
+        codes_(encoding.codes, read),
+        scales_(encoding.scales, read) {
+    if (encoding.zeros) zeros_.emplace(*encoding.zeros, read);
+    if (const auto& order = order_of(encoding)) order_.emplace(*order, read);
   }
 
   std::span<float> decode(const Tile& tile) {
@@ -78,11 +78,11 @@ class TileDecoder {
     scale_values_ = scales_.read(grid);
     if (zeros_) zero_values_ = zeros_->read(grid);
     if (encoding_.divisor) {
-      const float divisor = FieldReader(*encoding_.divisor, file_of_).read({0, 1, 0, 1})[0];
+      const float divisor = FieldReader(*encoding_.divisor, read_).read({0, 1, 0, 1})[0];
       for (float& scale : scale_values_) scale /= divisor;
     }
     if (const auto& nesting = encoding_.nesting) {
-      FieldReader reader(nesting->outer, file_of_);
+      FieldReader reader(nesting->outer, read_);
       const std::span<float> outer = reader.read(in_blocks_of_columns(grid, nesting->block));
       apply_scales(scale_values_.data(), scale_values_.size(),
                    {outer.data(), nullptr, static_cast<std::size_t>(nesting->block),
@@ -114,7 +114,7 @@ class TileDecoder {
   }
 
   const Encoding& encoding_;
-  const FileOf& file_of_;
+  const ReadBox& read_;
   FieldReader codes_;
   FieldReader scales_;
   std::optional<FieldReader> zeros_;
@@ -128,7 +128,7 @@ class TileDecoder {
 
 }  // namespace
 
-void fill_weight(const Encoding& encoding, const Box& box, DType dtype, const FileOf& file_of,
+void fill_weight(const Encoding& encoding, const Box& box, DType dtype, const ReadBox& read,
                  std::byte* out) {
   const auto [rows, columns] = std::pair(box[0], box[1]);
   const Shape& grid = encoding.scales.stored.shape;
@@ -140,7 +140,7 @@ void fill_weight(const Encoding& encoding, const Box& box, DType dtype, const Fi
   const std::int64_t height = rows.step > 1 ? 1 : std::max<std::int64_t>(tallest, 1);
   const std::int64_t size = info(dtype).block_bytes;
 
-  TileDecoder decoder(encoding, file_of);
+  TileDecoder decoder(encoding, read);
   for (std::int64_t left = 0; left < columns.count; left += width) {
     const std::int64_t count = std::min(width, columns.count - left);
     for (std::int64_t top = 0; top < rows.count; top += height) {

@@ -5,7 +5,7 @@
 
 namespace tensord {
 
-void fill_weight(const Encoding& encoding, const Box& box, DType dtype, const FileOf& file_of,
+void fill_weight(const Encoding& encoding, const Box& box, DType dtype, const ReadBox& read,
                  std::byte* out);
 
 /// Visits all that fill_weight() reads for any box within `tile`.

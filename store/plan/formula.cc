@@ -156,6 +156,7 @@ void append_key(const Formula& formula, std::string& key) {
   const auto out = std::back_inserter(key);
   const auto of_stored = [&](const Stored& stored) {
     fmt::format_to(out, "{}{}", stored.weight != nullptr ? '$' : '#', stored.number);
+    if (stored.chunk > 0) fmt::format_to(out, ".{}", stored.chunk);
     for (const DType dtype : stored.roundings) fmt::format_to(out, ">{}", to_string(dtype));
   };
   const auto of_view = [&](const View& view) {
@@ -178,9 +179,21 @@ void append_key(const Formula& formula, std::string& key) {
   std::visit(Overloaded{of_stored, of_view, of_concat}, formula.form);
 }
 
+Ptr assembled(const Assembly& assembly, std::uint32_t number, std::uint32_t& chunks) {
+  std::vector<Ptr> inputs;
+  for (const Entry& chunk : assembly.chunks) {
+    inputs.push_back(chunk.assembly
+                         ? assembled(*chunk.assembly, number, chunks)
+                         : make({chunk.shape, chunk.dtype, 1,
+                                 Stored{.entry = &chunk, .number = number, .chunk = ++chunks}}));
+  }
+  return concat(inputs, assembly.dim);
+}
+
 }  // namespace
 
 Ptr stored(const Entry& entry, std::uint32_t number) {
+  if (std::uint32_t chunks = 0; entry.assembly) return assembled(*entry.assembly, number, chunks);
   return make({entry.shape, entry.dtype, 1, Stored{&entry, number}});
 }
 
@@ -190,11 +203,8 @@ Ptr decoded(const Weight& weight) {
       make({entry.shape, entry.dtype, 1, Stored{&entry, weight.parts[0], {}, &weight}});
   if (!weight.is_transposed) return reshape(matrix, weight.shape);
   Shape shape = weight.shape;
-  std::vector<std::size_t> dims(shape.size());
-  std::iota(dims.begin(), dims.end(), 0);
   std::swap(shape.back(), shape.end()[-2]);
-  std::swap(dims.back(), dims.end()[-2]);
-  return permute(reshape(matrix, shape), dims);
+  return transpose(reshape(matrix, shape), shape.size() - 1, shape.size() - 2);
 }
 
 Ptr concat(const std::vector<Ptr>& inputs, std::size_t dim) {
@@ -250,6 +260,13 @@ Ptr permute(const Ptr& input, const std::vector<std::size_t>& dims) {
   View view = as_view(input);
   view.strides = permuted(view.strides);
   return view_of(std::move(view), permuted(input->shape));
+}
+
+Ptr transpose(const Ptr& input, std::size_t one, std::size_t other) {
+  std::vector<std::size_t> dims(input->shape.size());
+  std::iota(dims.begin(), dims.end(), 0);
+  std::swap(dims[one], dims[other]);
+  return permute(input, dims);
 }
 
 Ptr reshape(const Ptr& input, const Shape& shape) {

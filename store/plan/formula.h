@@ -16,9 +16,6 @@
 
 namespace tensord {
 
-/// The most stored tensors in a formula. One that is used twice counts twice.
-inline constexpr std::size_t kMaxInputs = 16'384;
-
 struct Formula {
   using Ptr = std::shared_ptr<const Formula>;
 
@@ -29,6 +26,8 @@ struct Formula {
     std::vector<DType> roundings{};
     /// If set, it has `entry`, and `number` is that of its codes.
     const Weight* weight = nullptr;
+    /// If `entry` is a chunk of the tensor `number`, which one, from 1.
+    std::uint32_t chunk = 0;
   };
 
   /// Strides over the row-major elements of `base`.
@@ -67,6 +66,7 @@ Formula::Ptr decoded(const Weight& weight);
 Formula::Ptr concat(const std::vector<Formula::Ptr>& inputs, std::size_t dim);
 Formula::Ptr select(const Formula::Ptr& input, const Selection& selection);
 Formula::Ptr permute(const Formula::Ptr& input, const std::vector<std::size_t>& dims);
+Formula::Ptr transpose(const Formula::Ptr& input, std::size_t one, std::size_t other);
 Formula::Ptr reshape(const Formula::Ptr& input, const Shape& shape);
 Formula::Ptr cast(const Formula::Ptr& input, DType dtype);
 

@@ -18,6 +18,8 @@ Plan plan_entry(const Index& index, std::uint32_t number, std::optional<DType> d
                 const Slice& slice, const std::optional<Shard>& shard) {
   poll_sometimes();
   const Entry& entry = index[number];
+  if (entry.assembly)
+    return plan_named(index, {entry.name, dtype, slice, shard, {}, /*scaled=*/false});
   Plan plan{&entry, index.original(number), dtype.value_or(entry.dtype)};
   try {
     check_cast(entry, plan.dtype);
@@ -65,6 +67,16 @@ std::optional<std::uint64_t> Plan::verbatim_offset() const {
   return entry->offset + byte_size(dtype, *flat_start());
 }
 
+bool Plan::is_whole() const {
+  if (!derivation) return !cut;
+  return derivation->is_named && derivation->request.slice.empty() && !derivation->request.shard;
+}
+
+bool Plan::is_slice() const {
+  if (!derivation) return cut && !cut->shard;
+  return derivation->is_named && !derivation->request.slice.empty();
+}
+
 bool is_target(DType dtype) {
   return dtype == DType::f32 || dtype == DType::f16 || dtype == DType::bf16;
 }
@@ -106,7 +118,7 @@ Plan make_plan(const Index& index, const Request& request) {
   if (request.derived) return derive(index, request);
   if (request.scaled && request.dtype && is_target(*request.dtype) &&
       weight_for(index, request.name) != nullptr) {
-    return plan_weight(index, request);
+    return plan_named(index, request);
   }
   return plan_entry(index, index.number_of(request.name), request.dtype, request.slice,
                     request.shard);

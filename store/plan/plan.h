@@ -24,6 +24,8 @@ struct Cut {
 struct Derivation {
   Request request;
   Shape shape;
+  /// Whether the caller only gave a name: of a quantised weight, or of a tensor in chunks.
+  bool is_named = false;
   /// Null if the plan's entry and cut say it all. The rest is about the formula.
   Formula::Ptr formula{};
   std::string key{};
@@ -55,6 +57,9 @@ struct Plan {
     return formula() != nullptr ? std::span(derivation->files) : std::span(&entry->file, 1);
   }
   bool is_partial() const { return cut || (derivation && derivation->is_partial); }
+  /// Whether it was asked for by name: all of it, or a slice that is no shard.
+  bool is_whole() const;
+  bool is_slice() const;
   std::uint64_t bytes() const { return byte_size(dtype, elements); }
 
   /// Where the elements start in the whole tensor, if they are consecutive there.

@@ -5,6 +5,7 @@
 
 #include "store/base/digest.h"
 #include "store/base/fail.h"
+#include "store/format/quantised/settings.h"
 #include "store/os/machine.h"
 #include "store/source/reading.h"
 
@@ -29,7 +30,8 @@ std::string version_of(const Index& index, Files files) {
     layout.add(entry.name);
     layout.add(std::as_bytes(std::span(entry.shape)));
   }
-  layout.add(index.weight_settings());
+  for (const auto& [start, settings] : index.contents().quantisation)
+    layout.add(start + settings->text);
   return fmt::format("{:.16}-{:.16}", layout.text(), copy.text());
 }
 

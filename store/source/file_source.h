@@ -22,11 +22,14 @@ class FileSource final : public Source {
   std::vector<std::string> list(const Lookup& lookup) override;
 
  private:
-  std::string main_file_of(const Roots& roots, const Location& folder, const std::string& variant);
+  /// It refers to both arguments.
+  Folder describe(const Roots& roots, const Location& folder);
+  Component component_of(const Roots& roots, const Location& main, const std::string& subfolder,
+                         const std::string& variant);
   Member map_shard(const Roots& roots, const Location& main, const std::string& name);
   Member map(const Location& location, const std::string& name);
   std::shared_ptr<const Snapshot> snapshot_of(const Roots& roots, const std::string& name,
-                                              const Location& main, const Poll& poll);
+                                              const Location& main, const Lookup& lookup);
 
   FileTable files_;
   const ReadResources resources_ = ReadResources::for_this_process();

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "store/plan/inputs.h"
+
 namespace tensord {
 namespace {
 
@@ -71,10 +73,12 @@ std::vector<FileRange> Forecast::advance(std::uint32_t number, Parts parts, std:
   for (std::size_t place = best.place + 1; place < index_.size() && left > 0; ++place) {
     const Plan plan = whole_plan(index_, best.numbers[place], std::nullopt);
     if (is_read_[plan.number]) continue;
-    Extent extent = source_extent({&plan, 0, plan.elements});
-    extent.end = extent.begin + std::min(extent.size(), left);
-    left -= std::min(left, byte_size(plan.dtype, plan.elements));
-    append_joined(ranges, {plan.entry->file, extent});
+    for_each_input({&plan, 0, plan.elements}, [&](InputRange input) {
+      Extent& extent = input.range.extent;
+      extent.end = extent.begin + std::min(extent.size(), left);
+      left -= std::min(left, input.bytes);
+      append_joined(ranges, input.range);
+    });
   }
   return ranges;
 }

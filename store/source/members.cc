@@ -1,11 +1,11 @@
 #include "store/source/members.h"
 
+#include <algorithm>
 #include <atomic>
 
 #include "store/base/fail.h"
 #include "store/base/parallel.h"
 #include "store/format/cursor.h"
-#include "store/format/quantised/settings.h"
 #include "store/os/heap_meter.h"
 
 namespace tensord {
@@ -51,10 +51,17 @@ class Members::Opener final : public Siblings {
                      [&](std::size_t i) { read(put(first + i, folder_.open(names[i])), i); });
   }
 
-  std::string config() override {
-    std::string text = folder_.config();
-    members_.settings_ = QuantisationSettings(text).text;
-    return text;
+  QuantisationSettings quantisation(const std::string& subfolder) override {
+    QuantisationSettings settings(folder_.config(subfolder));
+    const std::lock_guard lock(mutex_);
+    members_.settings_[subfolder] = settings.text;
+    return settings;
+  }
+
+  Component component(const std::string& subfolder) override {
+    Component chosen = folder_.component(subfolder);
+    const std::lock_guard lock(mutex_);
+    return members_.components_[subfolder] = std::move(chosen);
   }
 
   std::vector<Bytes> opened() const override {
@@ -115,13 +122,17 @@ void Members::checked(const std::function<void()>& read, const Poll& poll) const
 }
 
 bool Members::are(const Member& main, const Neighbourhood& folder, const Poll& poll) const {
-  std::atomic<bool> are_same = true;
+  std::atomic<bool> are_same = std::ranges::all_of(components_, [&](const auto& chosen) {
+    return folder.component(chosen.first) == chosen.second;
+  });
   for_each_at_once(members_.size(), poll, [&](std::size_t i) {
     if (!are_same) return;
     const Member now = i == 0 ? main : folder.open(members_[i].name);
     if (now.file != members_[i].file || now.direct != members_[i].direct) are_same = false;
   });
-  return are_same && (!settings_ || *settings_ == QuantisationSettings(folder.config()).text);
+  return are_same && std::ranges::all_of(settings_, [&](const auto& said) {
+           return QuantisationSettings(folder.config(said.first)).text == said.second;
+         });
 }
 
 }  // namespace tensord

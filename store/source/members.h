@@ -19,8 +19,9 @@ struct Member {
 struct Neighbourhood {
   /// Several threads call it at once.
   std::function<Member(const std::string& name)> open;
-  /// The text of its config.json, or nothing.
-  std::function<std::string()> config;
+  /// The text of the config.json in a subfolder or, for an empty name, in the folder. Or nothing.
+  std::function<std::string(const std::string& subfolder)> config;
+  std::function<Component(const std::string& subfolder)> component;
 };
 
 /// The files of one checkpoint, numbered as its reader opens them. On a network mount each look at
@@ -46,8 +47,10 @@ class Members {
 
   Reservation index_memory_{Expense::indexes};
   std::vector<Member> members_;
-  /// What config.json said of quantisation, if the index depends on that.
-  std::optional<std::string> settings_;
+  /// All else that the index follows from, by subfolder: what config.json said of quantisation,
+  /// and which file was chosen.
+  std::map<std::string, std::string> settings_;
+  std::map<std::string, Component> components_;
   std::vector<std::shared_ptr<const MappedFile>> files_;
 };
 

@@ -40,8 +40,9 @@ constexpr auto kTypes = std::to_array<DTypeInfo>({
     {"iq4_nl", quantised, 32, 18},   {"iq4_xs", quantised, 256, 136},
     {"tq1_0", quantised, 256, 54},   {"tq2_0", quantised, 256, 66},
     {"mxfp4", quantised, 32, 17},    {"nvfp4", quantised, 64, 36},
+    {"f8_e5m3fnu", floating, 1, 1},  {"bc32", complex, 1, 4},
 });
-static_assert(kTypes.size() == static_cast<std::size_t>(DType::nvfp4) + 1);
+static_assert(kTypes.size() == static_cast<std::size_t>(DType::bc32) + 1);
 
 constexpr auto kSynonyms = std::to_array<std::pair<std::string_view, DType>>({
     {"float32", DType::f32},

@@ -151,10 +151,10 @@ float value_of(DType dtype, int bits) {
   constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
   const int magnitude = bits & 0x7f;
   switch (dtype) {
-    case DType::f8_e4m3: return magnitude == 0x7f ? kNan : minifloat(bits, 4, 3, 7);
     case DType::f8_e4m3fnuz: return bits == 0x80 ? kNan : minifloat(bits, 4, 3, 8);
     case DType::f8_e5m2fnuz: return bits == 0x80 ? kNan : minifloat(bits, 5, 2, 16);
     case DType::f8_e8m0: return bits == 0xff ? kNan : std::ldexp(1.0F, bits - 127);
+    case DType::f8_e5m3fnu: return bits == 0xff ? kNan : minifloat(bits, 5, 3, 15);
     case DType::f4: return minifloat(bits & 0xf, 2, 1, 1);
     default: {  // f8_e5m2
       const float value = minifloat(bits, 5, 2, 15);
@@ -183,6 +183,22 @@ void decode_f8(const std::byte* in, std::size_t count, float* out) {
   });
 }
 
+/// Nearly all f8 weights are of this type, and arithmetic is several times as fast as a gather.
+void decode_e4m3(const std::byte* in, std::size_t count, float* out) {
+  for_each_vector(count, [=](auto d, std::size_t i) HWY_ATTR {
+    const hn::RebindToSigned<decltype(d)> di;
+    const auto code =
+        hn::PromoteTo(di, load_bytes(hn::Rebind<std::uint8_t, decltype(d)>(), in + i));
+    const auto magnitude = hn::And(code, hn::Set(di, 0x7f));
+    const auto normal = hn::Add(hn::ShiftLeft<20>(magnitude), hn::Set(di, (127 - 7) << 23));
+    const auto small = hn::BitCast(di, hn::Mul(hn::ConvertTo(d, magnitude), hn::Set(d, 0x1p-9F)));
+    const auto bits = hn::Or(hn::IfThenElse(hn::Lt(magnitude, hn::Set(di, 8)), small, normal),
+                             hn::ShiftLeft<24>(hn::Xor(code, magnitude)));
+    const auto is_nan = hn::Eq(magnitude, hn::Set(di, 0x7f));
+    hn::StoreU(hn::BitCast(d, hn::IfThenElse(is_nan, hn::Set(di, 0x7fc00000), bits)), d, out + i);
+  });
+}
+
 void decode_f4(const std::byte* in, std::size_t count, float* out) {
   const float* values = table<DType::f4>();
   for (std::size_t i = 0; i < count / 2; ++i) {
@@ -208,11 +224,12 @@ Decoder find_decoder(DType dtype) {
     case DType::bf16: return decode_bf16;
     case DType::f32: return decode_number<float>;
     case DType::f64: return decode_number<double>;
-    case DType::f8_e4m3: return decode_f8<DType::f8_e4m3>;
+    case DType::f8_e4m3: return decode_e4m3;
     case DType::f8_e5m2: return decode_f8<DType::f8_e5m2>;
     case DType::f8_e4m3fnuz: return decode_f8<DType::f8_e4m3fnuz>;
     case DType::f8_e5m2fnuz: return decode_f8<DType::f8_e5m2fnuz>;
     case DType::f8_e8m0: return decode_f8<DType::f8_e8m0>;
+    case DType::f8_e5m3fnu: return decode_f8<DType::f8_e5m3fnu>;
     case DType::f4: return decode_f4;
     default: return nullptr;
   }

@@ -53,6 +53,68 @@ void bits_of_words(const std::uint32_t* words, std::size_t count, int shift, int
   });
 }
 
+/// Does whole vectors of 4-bit codes where 16 levels fit in two registers. Returns the bytes done.
+std::size_t look_up_nibbles([[maybe_unused]] const std::uint8_t* in,
+                            [[maybe_unused]] std::size_t bytes,
+                            [[maybe_unused]] const float* levels, [[maybe_unused]] bool high_first,
+                            [[maybe_unused]] float* out) {
+  std::size_t i = 0;
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+  const hn::ScalableTag<float> d;
+  const hn::RebindToUnsigned<decltype(d)> codes;
+  const hn::Repartition<std::uint64_t, decltype(d)> pairs;
+  const hn::Half<decltype(codes)> words;
+  const hn::Rebind<std::uint8_t, decltype(words)> packed;
+  constexpr std::uint32_t kLanes = hn::MaxLanes(decltype(d)());
+  const auto lower = hn::LoadU(d, levels);
+  const auto upper = hn::LoadU(d, levels + 16 - kLanes);
+  const auto shifts = hn::BitCast(codes, hn::Set(pairs, high_first ? 4 : std::uint64_t{4} << 32));
+  for (; i + kLanes / 2 <= bytes; i += kLanes / 2) {
+    const auto once = hn::PromoteTo(pairs, hn::PromoteTo(words, hn::LoadU(packed, in + i)));
+    const auto code = hn::Shr(hn::BitCast(codes, hn::Or(once, hn::ShiftLeft<32>(once))), shifts);
+    const auto lane = hn::IndicesFromVec(d, hn::And(code, hn::Set(codes, kLanes - 1)));
+    auto level = hn::TableLookupLanes(lower, lane);
+    if constexpr (kLanes < 16) {
+      const auto is_upper = hn::RebindMask(d, hn::TestBit(code, hn::Set(codes, 8)));
+      level = hn::IfThenElse(is_upper, hn::TableLookupLanes(upper, lane), level);
+    }
+    hn::StoreU(level, d, out + 2 * i);
+  }
+#endif
+  return i;
+}
+
+template <int kBits>
+void look_up_bits(const std::uint8_t* HWY_RESTRICT in, std::size_t bytes,
+                  const float* HWY_RESTRICT levels, bool high_first, float* HWY_RESTRICT out) {
+  constexpr int kEach = 8 / kBits;
+  std::size_t i = kBits == 4 ? look_up_nibbles(in, bytes, levels, high_first, out) : 0;
+  for (; i < bytes; ++i) {
+    for (int j = 0; j < kEach; ++j) {
+      out[i * kEach + j] =
+          levels[in[i] >> kBits * (high_first ? kEach - 1 - j : j) & ((1 << kBits) - 1)];
+    }
+  }
+}
+
+void look_up_codes(std::span<const std::byte> packed, std::span<const float> levels,
+                   bool high_first, float* out) {
+  const auto* in = reinterpret_cast<const std::uint8_t*>(packed.data());
+  if (levels.size() == 4) look_up_bits<2>(in, packed.size(), levels.data(), false, out);
+  if (levels.size() == 16) look_up_bits<4>(in, packed.size(), levels.data(), high_first, out);
+  if (levels.size() == 256) look_up_bits<8>(in, packed.size(), levels.data(), false, out);
+}
+
+/// Interleaves the nibbles of each word's halves. The compiler vectorises it.
+void order_nibbles(std::span<std::uint32_t> words) {
+  for (std::uint32_t& word : words) {
+    const std::uint32_t bytes = (word ^ word >> 8) & 0x0000ff00;
+    word ^= bytes | bytes << 8;
+    const std::uint32_t nibbles = (word ^ word >> 4) & 0x00f000f0;
+    word ^= nibbles | nibbles << 4;
+  }
+}
+
 }  // namespace tensord::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -61,6 +123,17 @@ namespace tensord {
 
 HWY_EXPORT(scale_row);
 HWY_EXPORT(bits_of_words);
+HWY_EXPORT(look_up_codes);
+HWY_EXPORT(order_nibbles);
+
+void look_up(std::span<const std::byte> packed, std::span<const float> levels, bool high_first,
+             float* out) {
+  HWY_DYNAMIC_DISPATCH(look_up_codes)(packed, levels, high_first, out);
+}
+
+void put_nibbles_in_order(std::span<std::uint32_t> words) {
+  HWY_DYNAMIC_DISPATCH(order_nibbles)(words);
+}
 
 void apply_scales(float* codes, std::size_t count, const RowScales& row) {
   HWY_DYNAMIC_DISPATCH(scale_row)(codes, count, row);

@@ -5,6 +5,7 @@
 
 #include "store/base/text.h"
 #include "store/tensor/convert.h"
+#include "tensord/var_builder.h"
 #include "tests/daemon/served.h"
 
 namespace tensord::test {
@@ -91,13 +92,17 @@ TEST_CASE_FIXTURE(Models,
                   "any slice, shard or derivation of a quantised weight is that of the whole") {
   std::mt19937 random(1);
   const auto below = [&](std::int64_t end) { return static_cast<std::int64_t>(random() % end); };
+  const Daemon node({"--upstream", daemon.remote()});
   for (const std::string& scheme : schemes()) {
-    const Checkpoint model = unpack(scheme);
+    const std::array both{unpack(scheme), node.connect().open(scheme)};
+    const Checkpoint& model = both[0];
     const Checkpoint plain = reference(scheme);
     const TensorInfo& whole = plain.info(kWeight);
     const Derived fused =
         Derived::concat({Derived(kWeight).transpose(0, 1), Derived(kWeight).transpose(0, 1)}, 1);
-    CHECK((values_of(model.get(fused.cast(whole.dtype))) == values_of(plain.get(fused))));
+    for (const Checkpoint& each : both) {
+      CHECK((values_of(each.get(fused.cast(whole.dtype))) == values_of(plain.get(fused))));
+    }
     for (int turn = 0; turn < 30; ++turn) {
       GetOptions how{.dtype = whole.dtype};
       for (const std::int64_t size : whole.shape) {
@@ -106,12 +111,42 @@ TEST_CASE_FIXTURE(Models,
             Range{start, start + 1 + below(size - start), turn % 2 ? 1 : 1 + below(4)});
       }
       INFO(scheme, " ", to_string(how.slice));
-      CHECK((values_of(model.get(kWeight, how)) == values_of(plain.get(kWeight, how))));
+      for (const Checkpoint& each : both) {
+        CHECK((values_of(each.get(kWeight, how)) == values_of(plain.get(kWeight, how))));
+      }
     }
     const Filter sharded{
         .dtype = whole.dtype, .include = {kWeight}, .shards = {{"up.*", {1, 1, 3}}}};
     CHECK((values_of(model.load(sharded).at(0)) == values_of(plain.load(sharded).at(0))));
   }
+}
+
+TEST_CASE_FIXTURE(Models, "an origin sends a node no more than the stored bytes") {
+  const Daemon node({"--upstream", daemon.remote()});
+  for (const std::string& scheme : schemes()) {
+    INFO(scheme);
+    std::uint64_t stored = 0;
+    const Checkpoint model = unpack(scheme);
+    for (const TensorInfo& tensor : model.tensors()) stored += tensor.bytes();
+    const Checkpoint relayed = node.connect().open(scheme);
+    const auto sent = [&] { return daemon.stat("delivered_bytes_total"); };
+    const std::uint64_t before = sent();
+    const Tensor weight = relayed.get(kWeight, {.dtype = DType::f32});
+    CHECK(sent() - before <= stored);
+    CHECK(stored < weight.bytes().size());
+  }
+}
+
+TEST_CASE_FIXTURE(Models, "a builder knows a quantised weight by its real name and shape") {
+  const Checkpoint model = unpack("awq");
+  const Tensor wanted = reference("awq").get(kWeight);
+  const VarBuilder builder(model, wanted.dtype());
+  CHECK(builder.contains(kWeight));
+  CHECK((values_of(builder.get(kWeight, wanted.shape())) == values_of(wanted)));
+  const Comparison found = builder.compare(model);
+  CHECK(found.missing.size() + found.wrong_shape.size() == 0);
+  CHECK(found.unused == Words{"norm.weight"});
+  CHECK_FAILS(builder.get(kWeight, {48, 24}), invalid_argument, "has the shape [24, 48]");
 }
 
 TEST_CASE_FIXTURE(Models, "codes are cast only for a caller who asks for them unscaled") {

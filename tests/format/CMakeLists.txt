@@ -3,6 +3,7 @@ find_package(ZLIB REQUIRED)
 
 tensord_test(format
   archive_test.cc
+  assembly_test.cc
   checkpoint.cc
   conformance_test.cc
   fixtures.cc

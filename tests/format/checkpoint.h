@@ -38,7 +38,8 @@ class MemoryCheckpoint : private Siblings {
 
   Input add(const std::string& name, std::string_view bytes);
   Input open(const std::string& name) override { return add(name, load_(name)); }
-  std::string config() override { return {}; }
+  QuantisationSettings quantisation(const std::string& /*subfolder*/) override { return {}; }
+  Component component(const std::string& /*subfolder*/) override { return {}; }
   std::vector<Bytes> opened() const override;
 
   Load load_;

@@ -54,6 +54,7 @@ std::string widened(const MemoryCheckpoint& checkpoint, const std::string& name,
 
 void check_entry(const MemoryCheckpoint& checkpoint, const Expected& want) {
   INFO(want.name);
+  if (want.dtype == "shadowed") return;  // It is listed as skipped, under a name that is served.
   if (want.dtype == "skipped") {
     CHECK_FAILS(checkpoint.get({want.name}), unsupported, want.shape);
     return;
@@ -110,7 +111,7 @@ TEST_CASE("any slice is that part of the whole") {
   for (const auto& file : expectations()) {
     const MemoryCheckpoint checkpoint = open_fixture(file.first);
     for (const Expected& want : file.second) {
-      if (want.dtype == "skipped" || want.wide == "-") continue;
+      if (want.wide.empty() || want.wide == "-") continue;
       const Shape& shape = checkpoint.index()[checkpoint.index().number_of(want.name)].shape;
       const std::string whole = widened(checkpoint, want.name);
       for (int round = 0; round < 10 && !whole.empty(); ++round) {

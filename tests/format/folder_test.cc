@@ -80,7 +80,8 @@ TEST_CASE("a folder of another format is named, or leads to the file that explai
   CHECK(choose_main_file({{"best.pt", "model.onnx"}, is_undamaged}, "") == "best.pt");
   CHECK(choose({"fingerprint.pb", "saved_model.pb"}) == "saved_model.pb");
   CHECK(choose({"checkpoint", "m.ckpt.data-00000-of-00001", "m.ckpt.index"}) == "m.ckpt.index");
-  CHECK_FAILS(choose({".metadata", "__0_0.distcp"}), bad_checkpoint, "distributed");
+  CHECK(choose({"__0_0.distcp", ".metadata", "__1_0.distcp"}) == ".metadata");
+  CHECK_FAILS(choose({"__0_0.distcp"}), bad_checkpoint, "lacks its .metadata");
   CHECK_FAILS(choose({"data.pkl", "version"}), bad_checkpoint, "unzipped");
   CHECK_FAILS(choose({"README.md"}), checkpoint_not_found, "no checkpoint");
 }

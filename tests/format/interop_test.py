@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import time
 import zipfile
 import zlib
@@ -150,3 +151,9 @@ def test_large_transposed_array_in_a_deflated_archive(daemon, shape):
     for text, index in [("...", np.s_[...]), ("...,1::3,5:", np.s_[..., 1::3, 5:])]:
         served = daemon.output("get", path.name, "w", "--slice", text, "--raw")
         assert zlib.crc32(served) == zlib.crc32(array[index].tobytes())
+
+
+def test_the_codebooks_are_what_their_script_prints():
+    script = Path(__file__).resolve().parents[2] / "store" / "tensor" / "make_codebooks.py"
+    printed = subprocess.check_output([sys.executable, script], text=True)
+    assert printed == script.with_name("codebooks.h").read_text()

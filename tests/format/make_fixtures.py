@@ -8,10 +8,12 @@ none). For an entry that must be skipped, it has "skipped" and a word of the rea
 
 import argparse
 import collections
+import io
 import json
 import os
 import shutil
 import tarfile
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -28,6 +30,8 @@ import numpy as np
 import onnx
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.jit._serialization import load as load_script
 from torch.jit._trace import trace
 
@@ -56,7 +60,7 @@ def dtype_name(dtype: object) -> str:
     name = str(getattr(dtype, "name", dtype)).removeprefix("torch.")
     for long, short in [("float8_", "f8_"), ("float", "f"), ("uint", "u"), ("int", "i")]:
         name = name.replace(long, short)
-    return name.replace("complex", "c").removesuffix("fn")
+    return name.replace("complex", "c").removesuffix("fn").replace("e8m0fnu", "e8m0")
 
 
 def add_row(file: str, name: str, dtype: str, shape: Any, stored: Any, wide: Any) -> None:
@@ -417,16 +421,107 @@ def onnx_files() -> None:
         helper.make_node("Constant", [], ["ints"], value_ints=[1, -2, 300]),
         helper.make_node("Constant", [], ["float"], value_float=1.5),
     ]
-    model = helper.make_model(helper.make_graph(nodes, "g", [], [], [*stored, text]))
+    sparse = helper.make_sparse_tensor(
+        as_tensor(np.ones(1, "f4"), "sparse"), as_tensor(np.zeros(1, "i8")), [4]
+    )
+    graph = helper.make_graph(nodes, "g", [], [], [*stored, text], sparse_initializer=[sparse])
+    local = helper.make_node("Constant", [], ["local"], value=as_tensor(arrays["int8"]))
+    function = helper.make_function("own", "f", [], ["local"], [local], [])
+    model = helper.make_model(graph, functions=[function])
     wanted = {each.name: onnx.numpy_helper.to_array(each) for each in [*stored, inner]}
-    wanted |= {"tensor": arrays["int16"], "ints": np.array([1, -2, 300])}
-    expect("model.onnx", wanted | {"float": np.array(1.5, "f4")}, text="text")
+    wanted |= {"tensor": arrays["int16"], "ints": np.array([1, -2, 300]), "local": arrays["int8"]}
+    expect("model.onnx", wanted | {"float": np.array(1.5, "f4")}, text="text", sparse="sparse")
     onnx.save(model, "model.onnx")
 
     model = helper.make_model(helper.make_graph([], "g", [], [], stored[:3]))
     options = {"save_as_external_data": True, "location": "external.data", "size_threshold": 0}
     onnx.save(model, "external.onnx", **options)
     expect("external.onnx", {each.name: arrays[each.name] for each in stored[:3]})
+
+
+def torch_newest_dtypes() -> None:
+    patterns = torch.arange(256, dtype=torch.uint8)
+    tensors = {"e5m3": patterns[:-1].view(torch.float8_e5m3fnu)}
+    tensors["pairs"] = torch.arange(8.0).bfloat16().view(torch.bcomplex32)
+    bits = {name: patterns[:4].clone() for name in ("bits8", "bits1x8", "bits2x4", "bits4x2")}
+    bits["bits16"] = patterns[:4].clone().view(torch.uint16)
+    opaque = {name: each.view(getattr(torch, name)) for name, each in bits.items()}
+    torch.save(tensors | opaque, "newest.pt")
+    expect("newest.pt", tensors | bits)
+
+
+def distributed_state() -> dict[str, tuple[torch.Tensor, list[Any]]]:
+    """With how each is spread over 2 by 2 ranks. Some ranks get nothing of the short ones."""
+    cube = torch.arange(210.0).reshape(5, 6, 7)
+    return {
+        "grid": (cube, [Shard(0), Shard(2)]),
+        "rows": (cube[0].bfloat16(), [Shard(0), Shard(0)]),
+        "short": (torch.tensor([[1, 2, 3]]), [Shard(0), Shard(1)]),
+        "whole": (cube[1, 0], [Replicate(), Replicate()]),
+    }
+
+
+def save_rank(rank: int, store: str) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", f"file://{store}", world_size=4, rank=rank)
+    mesh = init_device_mesh("cpu", (2, 2))
+    model = {k: distribute_tensor(v, mesh, how) for k, (v, how) in distributed_state().items()}
+    others = {"scalar": torch.tensor(2.5), "step": 7, "pair": (1, torch.ones(2))}
+    dcp.save({"model": model, **others}, checkpoint_id=".")
+    torch.distributed.destroy_process_group()
+
+
+def torch_distributed() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(save_rank, (f"{folder}/store",), nprocs=4)
+    wanted = {f"model.{name}": torch.empty_like(v) for name, (v, _) in distributed_state().items()}
+    wanted["scalar"] = torch.empty(())
+    dcp.load(wanted, checkpoint_id=".", no_dist=True)
+    expect(".metadata", wanted | {"pair.1": torch.ones(2)})
+
+
+class Exported(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
+        self.second.weight = self.first.weight
+        self.register_buffer("turned", torch.randn(3, 2).bfloat16().T)
+        self.register_buffer("unsaved", torch.arange(2), persistent=False)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.first(x) + self.second(x) + self.turned.sum() + self.unsaved
+
+
+def torch_exported() -> None:
+    saved = io.BytesIO()
+    torch.export.save(torch.export.export(Exported(), (torch.ones(3),)), saved)
+    program = torch.export.load(saved)
+    # The graph names the paths of the machine that wrote it.
+    with zipfile.ZipFile(saved) as old, zipfile.ZipFile("program.pt2", "w") as new:
+        for member in old.infolist():
+            new.writestr(member, b"{}" if "/models/" in member.filename else old.read(member))
+    expect("program.pt2", program.state_dict | program.constants)
+
+
+def pipeline_tar() -> None:
+    """Its first component has a tensor in two shards, and the later one counts."""
+    save, first, later = safetensors.torch.save, torch.randn(2), torch.randn(2)
+    components = {"unet": ["diffusers", "U"], "vae": ["diffusers", "V"], "off": [None, None]}
+    index = {"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}
+    files = {
+        "model_index.json": json.dumps(components | {"gone": ["a", "B"], "size": 3}).encode(),
+        "unet/diffusion_pytorch_model.safetensors.index.json": json.dumps(index).encode(),
+        "unet/1.safetensors": save({"a": first, "b": first + 1}),
+        "unet/2.safetensors": save({"b": later}),
+        "vae/diffusion_pytorch_model.safetensors": save({"a": later}),
+    }
+    with tarfile.open("pipeline.tar", "w") as archive:
+        for name, data in files.items():
+            header = tarfile.TarInfo(name)
+            header.size = len(data)
+            archive.addfile(header, io.BytesIO(data))
+    expect("pipeline.tar", {"unet.a": first, "unet.b": later, "vae.a": later}, gone="missing")
+    ROWS.append("pipeline.tar\tunet.b\tshadowed")
 
 
 def tar_file(file: str, dialect: int, folder: str, *members: str) -> None:
@@ -467,6 +562,10 @@ def main() -> None:
     parts = [f"split-{part:05}-of-00003.gguf" for part in (1, 2, 3)]
     tar_file("gguf.tar", tarfile.PAX_FORMAT, "modèle/", *parts)
     onnx_files()
+    torch_newest_dtypes()
+    torch_distributed()
+    torch_exported()
+    pipeline_tar()
     Path("expected.tsv").write_text("\n".join(ROWS) + "\n")
 
 

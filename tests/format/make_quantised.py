@@ -16,7 +16,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from quantisers import awq, bitsandbytes, comfy, compressed, fp8, gptq, mxfp4
+from quantisers import awq, bitsandbytes, comfy, compressed, compressed_in_order, fp8, gptq, mxfp4
 
 FOLDER = Path(__file__).resolve().parent / "quantised"
 
@@ -35,6 +35,10 @@ SCHEMES = {
     ),
     "ct-int4-ragged": (partial(compressed, "int", 4, "channel"), (20, 43)),
     "ct-int8": (partial(compressed, "int", 8, "channel", symmetric=False), (21, 42)),
+    "ct-int2": (partial(compressed, "int", 2, "group", group_size=16), (20, 48)),
+    "ct-int4-ordered": (partial(compressed_in_order, group=16), (20, 48)),
+    "ct-mxfp4": (partial(compressed, "float", 4, "group", group_size=32), (20, 64)),
+    "ct-mxfp8": (partial(compressed, "float", 8, "group", group_size=32), (20, 64)),
     "ct-nvfp4": (partial(compressed, "float", 4, "tensor_group", group_size=16), (20, 48)),
     "mxfp4": (mxfp4, (3, 64, 10)),
     "awq": (partial(awq, group=16), (24, 48)),

@@ -36,9 +36,10 @@ def compressed(kind, bits, strategy, weight, **options):
     from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
-    is_nvfp4 = (kind, bits) == ("float", 4)
-    if is_nvfp4:
-        options["scale_dtype"] = torch.float8_e4m3fn
+    is_nvfp4 = strategy == "tensor_group"
+    is_mx = kind == "float" and strategy == "group"
+    if is_nvfp4 or is_mx:
+        options["scale_dtype"] = torch.uint8 if is_mx else torch.float8_e4m3fn
     args = QuantizationArgs(type=kind, num_bits=bits, strategy=strategy, **options)
     scheme = QuantizationScheme(targets=["Linear"], weights=args)
     weight = weight.bfloat16()
@@ -59,9 +60,11 @@ def compressed(kind, bits, strategy, weight, **options):
     if not args.symmetric:
         state["weight_zero_point"] = zero
     name = "nvfp4-pack" if is_nvfp4 else "pack" if kind == "int" else "float"
+    if is_mx:
+        name = "mxfp4-pack" if bits == 4 else "mxfp8"
     compressor = BaseCompressor.get_value_from_registry(f"{name}-quantized")
     stored = compressor.compress(state, scheme)
-    codes = "weight" if name == "float" else "weight_packed"
+    codes = "weight_packed" if "pack" in name else "weight"
     settings = {
         "quant_method": "compressed-tensors",
         "format": f"{name}-quantized",
@@ -69,6 +72,18 @@ def compressed(kind, bits, strategy, weight, **options):
     }
     stored = {key: stored[key].contiguous() for key in (codes, *stored)}
     return settings, stored, lambda: compressor.decompress(stored, scheme)["weight"]
+
+
+def compressed_in_order(weight, group):
+    """Today's library has no activation order, so this shuffles the columns that it has packed."""
+    from compressed_tensors.compressors import pack_to_int32, unpack_from_int32
+
+    settings, stored, decode = compressed("int", 4, "group", weight, group_size=group)
+    order = torch.randperm(weight.shape[1])
+    codes = unpack_from_int32(stored["weight_packed"], 4, weight.shape)[:, order]
+    shuffled = {"weight_packed": pack_to_int32(codes, 4).contiguous()}
+    shuffled["weight_g_idx"] = (order // group).int()
+    return settings, stored | shuffled, lambda: decode()[:, order]
 
 
 def mxfp4(weight):

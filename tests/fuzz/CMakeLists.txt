@@ -35,8 +35,8 @@ target_compile_definitions(fuzz_reader PRIVATE
 
 # One for each line of the table of formats. "pytorch" is the legacy stream, and so the pickle
 # reader; "zip" has deflate and all that an archive can hold; "tar" also has whole folders of
-# quantised models, with their config.json.
-foreach(format IN ITEMS gguf npy onnx pytorch safetensors "shard index" tar zip)
+# quantised models, with their config.json, and pipelines.
+foreach(format IN ITEMS distributed gguf npy onnx pytorch safetensors "shard index" tar zip)
   string(REPLACE " " "_" name ${format})
   tensord_fuzzer(${name} format_fuzzer.cc)
   target_compile_definitions(${name}_fuzzer PRIVATE TENSORD_FORMAT="${format}")

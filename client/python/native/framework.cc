@@ -28,8 +28,9 @@ class GcPause {
   const bool was_enabled_ = PyGC_Disable() != 0;
 };
 
-/// The same memory as u8. If rows are not whole blocks, it has one dimension.
-Tensor as_bytes(Tensor tensor) {
+/// The same memory as integers: of an element's size, or bytes if the dtype is packed. If rows are
+/// not whole blocks, it has one dimension.
+Tensor as_integers(Tensor tensor, DType dtype = DType::u8) {
   const auto owner = std::make_shared<const Tensor>(std::move(tensor));
   Shape shape = owner->shape();
   if (info(owner->dtype()).block_length > 1) {
@@ -38,7 +39,7 @@ Tensor as_bytes(Tensor tensor) {
     }
     shape.back() = static_cast<std::int64_t>(byte_size(owner->dtype(), shape.back()));
   }
-  return {owner->name(), DType::u8, std::move(shape),
+  return {owner->name(), dtype, std::move(shape),
           std::shared_ptr<std::byte>(owner, const_cast<std::byte*>(owner->bytes().data())),
           owner->read_only()};
 }
@@ -95,15 +96,16 @@ nb::object Framework::array(Tensor tensor) const {
   const DTypeInfo& type = info(tensor.dtype());
   const auto own = dtypes_.find(tensor.dtype());
   if (own == dtypes_.end()) {
-    if (type.block_length > 1) return array(as_bytes(std::move(tensor)));
+    if (type.block_length > 1) return array(as_integers(std::move(tensor)));
     fail(ErrorCode::unsupported,
          "{} is {}, which this framework cannot hold. Ask for it as f32, f16 or bf16.",
          quote(tensor.name()), type.name);
   }
   if (protocol_ == Protocol::buffer) return through_buffer(std::move(tensor), own->second);
   // PyTorch had its narrowest floats some releases before it took them through DLPack.
-  if (type.kind == DTypeKind::floating && type.block_bytes == 1) {
-    return through_dlpack(as_bytes(std::move(tensor))).attr("view")(own->second);
+  if (type.block_bytes == 1 ? type.kind == DTypeKind::floating : !dlpack_code(own->first)) {
+    const DType integers = type.block_bytes == 1 ? DType::u8 : DType::i32;
+    return through_dlpack(as_integers(std::move(tensor), integers)).attr("view")(own->second);
   }
   return through_dlpack(std::move(tensor));
 }

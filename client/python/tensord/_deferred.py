@@ -17,7 +17,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import _plans
-from ._checkpoint import Checkpoint, TensorInfo
+from ._checkpoint import Checkpoint, QuantisedWeight, TensorInfo
 from ._derived import Derived
 from ._errors import Error, UnsupportedError
 from ._plans import RECORDERS, TORCH_DTYPES, Plan
@@ -129,6 +129,7 @@ class Recorder:
         self._waiting: dict[int, weakref.ref[Deferred]] = {}
         self._shared: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._stored: dict[Checkpoint, Stored] = {}
+        self._decoders: dict[tuple[Checkpoint, str], Callable[[], torch.Tensor]] = {}
 
     @property
     def goes_on(self) -> bool:
@@ -148,6 +149,30 @@ class Recorder:
             plan = Plan(checkpoint, Derived(name), (), torch.uint8, refusal=refusal)
             entries.setdefault(name, Deferred(self, plan))
         return entries
+
+    def decoded(
+        self,
+        checkpoint: Checkpoint,
+        weight: QuantisedWeight,
+        dtypes: Iterable[torch.dtype],
+        decode: Callable[[], torch.Tensor],
+    ) -> Deferred:
+        """A quantised weight, rounded to each of `dtypes` in turn.
+
+        Args:
+            decode: Gives the same without the daemon, for the case of `on_failure`.
+        """
+        self._decoders[checkpoint, weight.name] = decode
+        plan = Plan(checkpoint, Derived(weight.name), weight.shape, torch.float32, is_scaled=True)
+        for dtype in dtypes:
+            plan = plan.then(plan.derived.cast(dtype), plan.shape, dtype)
+        return Deferred(self, plan)
+
+    def compute(self, plan: Plan) -> torch.Tensor:
+        """Without the daemon, what it would give for a plan that has memory of its own."""
+        if plan.is_scaled:
+            return _plans.compute(plan, lambda name: self._decoders[plan.checkpoint, name]())
+        return _plans.compute(plan, self._stored[plan.checkpoint]().__getitem__)
 
     def fetch(self, tensors: Iterable[torch.Tensor], *, keep_views: bool = False) -> None:
         """Turns these into plain tensors, in one round trip for each checkpoint.
@@ -228,7 +253,7 @@ class Recorder:
         for checkpoint, batch in batches.items():
             if self.failure is not None and self.goes_on:
                 raise self.failure
-            requests = [_request(plan.derived) for plan in batch]
+            requests = [_request(plan) for plan in batch]
             values = checkpoint.get_many(requests, framework="torch", read_only=self._read_only)
             with self._lock:
                 for plan, value in zip(batch, values, strict=True):
@@ -244,18 +269,20 @@ class Recorder:
             self.failure = self.failure or error
             for plan in plans + [tensor._plan for tensor in self._still_waiting()]:
                 if not plan.is_fetched:
-                    plan.owner.value = _plans.compute(plan.owner, self._stored[plan.checkpoint]())
+                    plan.owner.value = self.compute(plan.owner)
         self._on_failure(error)
 
 
-def _request(derived: Derived) -> Request:
+def _request(plan: Plan) -> Request:
     """By name where that says it all, which is quicker. PyTorch's casts know of no scales."""
-    match derived.steps:
+    if plan.is_scaled:
+        return Request(plan.derived)
+    match plan.derived.steps:
         case [(_, str(name))]:
             return Request(name)
         case [(_, str(name)), ("cast", dtype)]:
             return Request(name, dtype, scaled=False)
-    return Request(derived, scaled=False)
+    return Request(plan.derived, scaled=False)
 
 
 def _can_record(tensor: object) -> bool:

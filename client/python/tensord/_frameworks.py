@@ -31,6 +31,8 @@ _LONG_NAMES = {
     "f8_e4m3fnuz": "float8_e4m3fnuz",
     "f8_e5m2fnuz": "float8_e5m2fnuz",
     "f8_e8m0": "float8_e8m0fnu",
+    "f8_e5m3fnu": "float8_e5m3fnu",
+    "bc32": "bcomplex32",
     "f4": "float4_e2m1fn_x2",
 }
 _SHORT_NAMES = {long: short for short, long in _LONG_NAMES.items()}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -59,6 +59,8 @@ class Plan:
     refusal: str | None = None
     """Why the daemon cannot serve it."""
     value: torch.Tensor | None = None
+    is_scaled: bool = False
+    """Whether its names are those of quantised weights, and not of stored tensors."""
 
     @property
     def owner(self) -> Plan:
@@ -86,9 +88,11 @@ class Plan:
 
     def then(self, derived: Derived, shape: Shape, dtype: torch.dtype | None = None) -> Plan:
         """A plan for new memory, one operation on."""
-        return Plan(
+        made = Plan(
             self.checkpoint, derived, shape, dtype or self.dtype, self.depth + 1, self.inputs
         )
+        made.is_scaled = self.is_scaled
+        return made
 
     def viewed(self, derived: Derived, view: torch.Tensor) -> Plan:
         """`view` is what the operation has made of `meta()`."""
@@ -103,13 +107,13 @@ def can_cast(source: torch.dtype, target: torch.dtype) -> bool:
     return target in CAST_TARGETS and not source.is_complex and not rounds_twice
 
 
-def compute(plan: Plan, stored: Mapping[str, torch.Tensor]) -> torch.Tensor:
+def compute(plan: Plan, stored: Callable[[str], torch.Tensor]) -> torch.Tensor:
     """What the daemon would give for a plan that has memory of its own, made in this process."""
     stack: list[torch.Tensor] = []
     argument: Any
     for operation, argument in plan.derived.steps:
         if operation == "stored":
-            stack.append(stored[argument])
+            stack.append(stored(argument))
         elif operation in ("concat", "stack"):
             count, dim = argument
             stack[-count:] = [getattr(torch, operation)(stack[-count:], dim)]
@@ -273,7 +277,7 @@ def _join(plans: Sequence[Plan], dim: int, is_stack: bool) -> Plan | None:
         (*each.shape[:dim], 1, *each.shape[dim:]) if is_stack else each.shape for each in plans
     ]
     kinds = {
-        (each.checkpoint, each.dtype, len(shape), shape[:dim], shape[dim + 1 :])
+        (each.checkpoint, each.dtype, each.is_scaled, len(shape), shape[:dim], shape[dim + 1 :])
         for each, shape in zip(plans, shapes, strict=True)
     }
     inputs = sum(each.inputs for each in plans)
@@ -282,8 +286,9 @@ def _join(plans: Sequence[Plan], dim: int, is_stack: bool) -> Plan | None:
         return None
     derived = (Derived.stack if is_stack else Derived.concat)((each.derived for each in plans), dim)
     shape = (*shapes[0][:dim], sum(shape[dim] for shape in shapes), *shapes[0][dim + 1 :])
-    depth = 1 + max(each.depth for each in plans)
-    return Plan(first.checkpoint, derived, shape, first.dtype, depth, inputs)
+    joined = first.then(derived, shape)
+    joined.depth, joined.inputs = 1 + max(each.depth for each in plans), inputs
+    return joined
 
 
 def _forms(names: str) -> list[Callable[..., Any]]:

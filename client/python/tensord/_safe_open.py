@@ -4,7 +4,7 @@ import functools
 from typing import Any, Self, TypeAlias
 
 from . import _native
-from ._checkpoint import Checkpoint
+from ._checkpoint import Checkpoint, QuantisedWeight
 from ._client import Client, Path
 from ._errors import InvalidArgumentError
 from ._frameworks import TORCH_NAMES, Array, DTypeLike, dtype_name, framework_named
@@ -24,6 +24,8 @@ class _Delivery:
         self.framework = framework
         self.dtype = dtype_name(dtype)
         self.device = None if device is None or device == "cpu" else self._other_device(device)
+        self.weights: dict[str, QuantisedWeight] = {}
+        """Those that take the place of their codes and scales, as they do in a batch."""
 
     def _other_device(self, wanted: Device) -> Device:
         if self.framework not in TORCH_NAMES:
@@ -38,8 +40,17 @@ class _Delivery:
 
     def cast_for(self, checkpoint: Checkpoint, name: str) -> str | None:
         """As in a batch, integers and bools are left alone."""
-        is_cast = self.dtype is not None and _native.is_weight(checkpoint.info(name).dtype)
+        is_cast = self.dtype is not None and (
+            name in self.weights or _native.is_weight(checkpoint.info(name).dtype)
+        )
         return self.dtype if is_cast else None
+
+    def names(self, checkpoint: Checkpoint) -> list[str]:
+        checkpoint._warn_of_skipped()
+        if not self.weights:
+            return checkpoint.keys()
+        real = {part: each.name for each in self.weights.values() for part in each.parts}
+        return list(dict.fromkeys(real.get(name, name) for name in checkpoint))
 
     def fetch(self, checkpoint: Checkpoint, name: str, index: Index | None = None) -> Array:
         dtype = self.cast_for(checkpoint, name)
@@ -54,12 +65,8 @@ class _Delivery:
     def load(self, checkpoint: Checkpoint) -> dict[str, Array]:
         if self.device is None:
             return checkpoint.load(dtype=self.dtype, framework=self.framework)
-        if self.dtype is not None and checkpoint.quantised():
-            weights = checkpoint.load(dtype=self.dtype, framework=self.framework)
-            return {name: self.to_device(weights.pop(name)) for name in list(weights)}
-        checkpoint._warn_of_skipped()
         # Each is let go once it is on the device, so the daemon need never hold the whole model.
-        return {name: self.get(checkpoint, name) for name in checkpoint}
+        return {name: self.get(checkpoint, name) for name in self.names(checkpoint)}
 
 
 class TensorSlice:
@@ -67,7 +74,7 @@ class TensorSlice:
 
     def __init__(self, checkpoint: Checkpoint, name: str, delivery: _Delivery) -> None:
         self._checkpoint = checkpoint
-        self._info = checkpoint.info(name)
+        self._info = delivery.weights.get(name) or checkpoint.info(name)
         self._delivery = delivery
 
     def get_shape(self) -> list[int]:
@@ -76,8 +83,9 @@ class TensorSlice:
 
     def get_dtype(self) -> str:
         """The dtype that indexing gives, as safetensors spells it: "F32", "BF16" and so on."""
-        cast = self._delivery.cast_for(self._checkpoint, self._info.name)
-        return (cast or self._info.dtype).upper()
+        name = self._info.name
+        cast = self._delivery.cast_for(self._checkpoint, name)
+        return (cast or self._checkpoint.info(name).dtype).upper()
 
     def __getitem__(self, index: Any) -> Array:
         name = self._info.name
@@ -121,6 +129,8 @@ class safe_open:
     ) -> None:
         self._delivery = _Delivery(framework, device, dtype)
         checkpoint = open_path(filename, client, variant)
+        if dtype is not None:
+            self._delivery.weights = {each.name: each for each in checkpoint.quantised()}
         get_one = functools.partial(self._delivery.fetch, checkpoint)
         self._opened: ReadAhead | None = ReadAhead(
             checkpoint, framework, self._delivery.dtype, get_one
@@ -150,8 +160,7 @@ class safe_open:
 
     def offset_keys(self) -> list[str]:
         """The names of the tensors, in the checkpoint's own order."""
-        self._checkpoint._warn_of_skipped()
-        return self._checkpoint.keys()
+        return self._delivery.names(self._checkpoint)
 
     def metadata(self) -> dict[str, str] | None:
         """What the checkpoint holds besides tensors, or None."""
@@ -159,6 +168,8 @@ class safe_open:
 
     def get_tensor(self, name: str) -> Array:
         """One whole tensor."""
+        if self._delivery.weights:  # What is read ahead is stored tensors.
+            return self._delivery.get(self._checkpoint, name)
         return self._delivery.to_device(self._reader.get(name))
 
     def get_tensors(self) -> dict[str, Array]:

@@ -17,6 +17,7 @@ import torch
 from . import _fallback, _sharing
 from ._checkpoint import Checkpoint, Opener
 from ._deferred import Deferred, Recorder
+from ._dequantisers import Dequantiser
 from ._errors import UnsupportedError
 from ._hooking import by_name, hook, takes
 from ._names import some
@@ -34,6 +35,7 @@ class Load:
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
+        self.dequantiser = Dequantiser(recorder)
         self.model: Any = None
         self.loaded: dict[int, torch.Tensor] | None = None
         """By id, the parameters that were read and not initialised, once any have been."""
@@ -88,8 +90,11 @@ class Load:
         if is_served:
             with _fallback.or_warn() if self.recorder.goes_on else contextlib.nullcontext():
                 arguments["state_dict"] = self._state_dict(files)
-            # Quantisers hand tensors to other libraries, and to their kernels.
-            self.recorder.eager = arguments["load_config"].hf_quantizer is not None
+            if (quantiser := arguments["load_config"].hf_quantizer) is not None:
+                # Unless they decode them, they hand tensors to other libraries' kernels.
+                decodes = getattr(quantiser.quantization_config, "dequantize", False)
+                self.recorder.eager = not decodes
+                _hook_dequantisers()
         try:
             result = _fallback.unpatched(real, **arguments)
         finally:
@@ -156,6 +161,56 @@ def _materialize(
 
 
 _CPU = torch.device("cpu")
+
+
+def _decode(parts: tuple[str, ...], real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For a function that takes a weight's tensors as `parts`, and returns the weight."""
+    if (load := _current.get()) is None:
+        return real(*args, **kwargs)
+    given = by_name(real, args, kwargs)
+    inputs = {name: given.pop(name) for name in parts}
+    dtypes = [each for each in given.values() if isinstance(each, torch.dtype)]
+    return load.dequantiser.decode(lambda own: real(**given, **own), inputs, (real, *dtypes))
+
+
+def _decompress(
+    real: Callable[..., Any], operation: Any, inputs: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """compressed-tensors' dense layers. It decodes experts into stacks that it has allocated."""
+    name, model = kwargs.get("full_layer_name"), kwargs.get("model")
+    if (load := _current.get()) is None or "weight_scale" not in inputs or not name or not model:
+        return real(operation, inputs, *args, **kwargs)
+
+    def one(own: Any) -> Any:
+        return real(operation, own, *args, **kwargs)[name]
+
+    scheme = id(getattr(operation, "scheme", None))
+    kind = (real, scheme, model.get_parameter(name).dtype)
+    return {name: load.dequantiser.decode(one, dict(inputs), kind)}
+
+
+_DEQUANTISERS = [
+    ("finegrained_fp8", "Fp8Dequantize", "_dequantize_one", ("quantized", "scales")),
+    ("mxfp4", None, "convert_moe_packed_tensors", ("blocks", "scales")),
+    ("compressed_tensors", "CompressedTensorsDequantize", "convert", ()),
+]
+"""An integration of transformers', a class in it, a function, and where that takes the tensors."""
+
+
+def _hook_dequantisers() -> None:
+    """A quantiser has imported its own by now."""
+    for integration, *place in _DEQUANTISERS:
+        if module := sys.modules.get(f"transformers.integrations.{integration}"):
+            _hook_dequantiser(module, *place)
+
+
+@functools.cache
+def _hook_dequantiser(
+    module: ModuleType, kind: str | None, name: str, parts: tuple[str, ...]
+) -> None:
+    owner = getattr(module, kind, None) if kind else module
+    if takes(owner, name, *parts):
+        hook(owner, name, functools.partial(_decode, parts) if parts else _decompress)
 
 
 def _step(method: str, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

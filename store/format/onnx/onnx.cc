@@ -241,8 +241,7 @@ class Reader {
       }
     });
     // Any file at all would pass for raw data, so a model may name only those in its own folder.
-    if (location.empty() || location.starts_with('/') ||
-        ("/" + location + "/").find("/../") != std::string::npos) {
+    if (location.empty() || leaves_folder(location)) {
       fail(ErrorCode::bad_checkpoint, "its data is in {}, which is outside the model's folder",
            quote(location));
     }

@@ -15,16 +15,6 @@ using pickle::Pickle;
 using pickle::StorageId;
 using pickle::Value;
 
-bool is_big_endian(const Zip& zip, const std::string& root) {
-  const ZipMember* member = zip.find(root + "byteorder");
-  if (member == nullptr) return false;
-  const std::string order = member->open().text(0, std::min<std::uint64_t>(member->size, 16));
-  if (order != "little" && order != "big") {
-    fail(ErrorCode::bad_checkpoint, "its byte order is {}, not little or big", quote(order));
-  }
-  return order == "big";
-}
-
 /// The members of `folder`. Each is opened once, so that its views share a decompressor.
 pickle::Storages storages_in(const Zip& zip, const std::string& folder, bool big_endian) {
   pickle::Storages storages{.find = {}, .big_endian = big_endian};
@@ -82,6 +72,16 @@ std::map<std::string, Region, std::less<>> locate_storages(const Pickle& object,
 
 }  // namespace
 
+bool is_big_endian(const Zip& zip, const std::string& root) {
+  const ZipMember* member = zip.find(root + "byteorder");
+  if (member == nullptr) return false;
+  const std::string order = member->open().text(0, std::min<std::uint64_t>(member->size, 16));
+  if (order != "little" && order != "big") {
+    fail(ErrorCode::bad_checkpoint, "its byte order is {}, not little or big", quote(order));
+  }
+  return order == "big";
+}
+
 Contents read_pytorch_zip(const Zip& zip, const std::string& root) {
   Contents contents;
   contents.format = "pytorch";
@@ -103,6 +103,16 @@ Contents read_pytorch_zip(const Zip& zip, const std::string& root) {
                  contents);
   }
   return contents;
+}
+
+Contents read_saved(const Region& saved) {
+  const Zip zip(saved);
+  const std::string first = zip.members().empty() ? "" : zip.members()[0].name;
+  const std::string root = first.substr(0, first.find('/') + 1);
+  if (zip.find(root + "data.pkl") == nullptr) {
+    fail(ErrorCode::bad_checkpoint, "its data was not written by torch.save");
+  }
+  return read_pytorch_zip(zip, root);
 }
 
 bool is_legacy_pytorch(Bytes bytes) {

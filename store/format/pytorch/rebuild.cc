@@ -48,7 +48,15 @@ constexpr auto kTypes = std::to_array<TypeNames>({
     {f8_e4m3fnuz, "float8_e4m3fnuz"},
     {f8_e5m2fnuz, "float8_e5m2fnuz"},
     {f8_e8m0, "float8_e8m0fnu"},
+    {f8_e5m3fnu, "float8_e5m3fnu"},
     {f4, "float4_e2m1fn_x2"},
+    {bc32, "bcomplex32"},
+    // PyTorch gives these bits no meaning.
+    {u8, "bits1x8"},
+    {u8, "bits2x4"},
+    {u8, "bits4x2"},
+    {u8, "bits8"},
+    {u16, "bits16"},
 });
 
 DType find_dtype(std::string_view TypeNames::*column, std::string_view name) {
@@ -60,20 +68,6 @@ DType find_dtype(std::string_view TypeNames::*column, std::string_view name) {
 }
 
 bool is_quantised(DType dtype) { return info(dtype).kind == DTypeKind::quantised; }
-
-Shape integers(Value value) {
-  // torch.Size((2, 3))
-  const Object* object = value.object();
-  if (object != nullptr && object->callable.name() == "Size") value = object->arguments[0];
-  if (value.kind() != Kind::tuple && value.kind() != Kind::object) {
-    fail(ErrorCode::bad_checkpoint, "its shape or strides are no tuple");
-  }
-  check_limit(value.items().size(), kMaxRank, "dimensions");
-  Shape numbers;
-  numbers.reserve(value.items().size());
-  for (const Value& item : value.items()) numbers.push_back(item.integer());
-  return numbers;
-}
 
 /// Python's truth, for the flags here.
 bool is_true(Value value) { return value.kind() != Kind::none && value.integer() != 0; }
@@ -304,6 +298,20 @@ const Function* find_function(Value value) {
 }
 
 }  // namespace
+
+Shape integers(Value value) {
+  // torch.Size((2, 3))
+  const Object* object = value.object();
+  if (object != nullptr && object->callable.name() == "Size") value = object->arguments[0];
+  if (value.kind() != Kind::tuple && value.kind() != Kind::object) {
+    fail(ErrorCode::bad_checkpoint, "its shape or strides are no tuple");
+  }
+  check_limit(value.items().size(), kMaxRank, "dimensions");
+  Shape numbers;
+  numbers.reserve(value.items().size());
+  for (const Value& item : value.items()) numbers.push_back(item.integer());
+  return numbers;
+}
 
 std::optional<StorageId> StorageId::parse(Value id) {
   if (id.kind() != Kind::persistent || id[0].text() != "storage" || id[4].kind() != Kind::integer) {

@@ -36,6 +36,9 @@ struct StorageId {
   Value view;
 };
 
+/// A shape or strides, from a tuple, a list or a torch.Size.
+Shape integers(Value value);
+
 /// Whether `value` is a tensor, a storage or a NumPy array, of a kind that can be served or not.
 bool is_tensor(Value value);
 

@@ -33,6 +33,8 @@ Entry reshaped(const Entry& entry, const Shape& shape) {
   if (!can_convert(entry.dtype, DType::f32) || info(entry.dtype).block_length > 1) {
     fail(ErrorCode::unsupported, "{} is {}", quote(entry.name), to_string(entry.dtype));
   }
+  if (entry.assembly)
+    fail(ErrorCode::unsupported, "{} is in several ranks' pieces", quote(entry.name));
   if (entry.shape != shape && (!entry.strides.empty() || entry.unpacker)) {
     fail(ErrorCode::unsupported, "{} is strided or compressed", quote(entry.name));
   }

@@ -68,6 +68,10 @@ struct Encoding {
   /// One number, by which every scale is divided.
   std::optional<Field> divisor{};
   std::optional<Nesting> nesting{};
+  /// All that the above follows from, but for the stored tensors' shapes. `note` has the bytes of
+  /// a small tensor that describes the weight, if the scheme has one.
+  std::shared_ptr<const QuantisationSettings> settings{};
+  std::string note{};
 };
 
 }  // namespace tensord

@@ -9,6 +9,7 @@
 #include "store/base/text.h"
 #include "store/format/cursor.h"
 #include "store/format/quantised/builder.h"
+#include "store/format/quantised/settings.h"
 
 namespace tensord {
 namespace {
@@ -40,28 +41,34 @@ std::optional<std::string> before(const std::string& name, std::string_view endi
   return name.substr(0, name.size() - ending.size());
 }
 
+/// Works out single weights of one model.
 class Finder {
  public:
-  Finder(const Index& index, const QuantisationSettings& settings, std::span<const Bytes> files)
-      : index_(index), settings_(settings), files_(files), is_used_(index.size()) {}
+  /// Gives the bytes of a tensor that describes another.
+  using ReadNote = std::function<std::string(const Entry&)>;
 
-  std::vector<Weight> find() && {
-    for (std::uint32_t number = 0; number < index_.size(); ++number) {
-      poll_sometimes();
-      if (is_state(index_[number])) add_bitsandbytes(index_[number]);
-      if (may_be_codes(index_[number])) add_if_codes(number);
+  Finder(const Index& index, std::shared_ptr<const QuantisationSettings> settings, ReadNote read)
+      : index_(index), shared_(std::move(settings)), read_note_(std::move(read)) {}
+
+  /// The weight of which that entry has the codes or, for bitsandbytes, the state.
+  std::optional<Weight> weight_at(std::uint32_t number) const {
+    if (is_state(index_[number])) return from_state(index_[number]);
+    return may_be_codes(index_[number]) ? from_codes(number) : std::nullopt;
+  }
+
+  /// For an entry that is part of no weight: a refusal, if it looks like codes all the same.
+  std::optional<Weight> left_over(std::uint32_t number) const {
+    const Entry& entry = index_[number];
+    if (settings_.text.empty() || !may_be_codes(entry) ||
+        (settings_.obstacle.empty() && !is_small_float(entry) && !entry.name.ends_with("weight"))) {
+      return std::nullopt;
     }
-    for (std::uint32_t number = 0; number < index_.size(); ++number) {
-      if (!is_used_[number] && is_left_over(index_[number])) {
-        add(number, index_[number].name, settings_.method, [&](WeightBuilder&) {
-          fail(ErrorCode::unsupported,
-               "it is quantised with {}, but has no scales that tensord knows. Are they in another "
-               "shard? Then open the folder",
-               printable(settings_.method));
-        });
-      }
-    }
-    return std::move(weights_);
+    return make(number, entry.name, settings_.method, [&](WeightBuilder&) {
+      fail(ErrorCode::unsupported,
+           "it is quantised with {}, but has no scales that tensord knows. Are they in another "
+           "shard? Then open the folder",
+           printable(settings_.method));
+    });
   }
 
  private:
@@ -69,29 +76,21 @@ class Finder {
 
   bool has(const std::string& name) const { return index_.find(name).has_value(); }
 
-  bool is_left_over(const Entry& entry) const {
-    return !settings_.text.empty() && may_be_codes(entry) &&
-           (!settings_.obstacle.empty() || is_small_float(entry) || entry.name.ends_with("weight"));
-  }
-
-  void add(std::uint32_t codes, const std::string& name, std::string scheme, const Build& build) {
+  Weight make(std::uint32_t codes, const std::string& name, std::string scheme,
+              const Build& build) const {
     Weight weight{.entry = {.name = name, .file = index_[codes].file},
                   .scheme = std::move(scheme),
                   .parts = {codes},
                   .refusal = settings_.obstacle};
-    if (index_.find(name).value_or(codes) != codes || !names_.insert(name).second) {
-      weight.entry.name = index_[codes].name;
-      weight.refusal = fmt::format("its real name, {}, is another tensor's", quote(name));
-    }
     try {
       WeightBuilder builder(index_, weight);
+      builder.encoding.settings = shared_;
       if (weight.refusal.empty()) build(builder);
     } catch (const Error& error) {
       if (!concerns_one_tensor(error)) throw;
       weight.refusal = error.what();
     }
-    for (const std::uint32_t part : weight.parts) is_used_[part] = true;
-    weights_.push_back(std::move(weight));
+    return weight;
   }
 
   /// For codes that mean nothing without the settings.
@@ -102,19 +101,23 @@ class Finder {
                                   : "config.json names " + quote(settings_.method));
   }
 
-  void add_if_codes(std::uint32_t number) {
+  std::optional<Weight> from_codes(std::uint32_t number) const {
     const Entry& codes = index_[number];
     const std::string& method = settings_.method;
     if (const auto stem = before(codes.name, "qweight")) {
-      add(number, *stem + "weight", method, [&](auto& builder) { grouped(builder, *stem); });
-    } else if (const auto stem = before(codes.name, "weight_packed")) {
-      add(number, *stem + "weight", method, [&](auto& builder) { packed(builder, *stem); });
-    } else if (const auto stem = before(codes.name, "_blocks"); stem && has(*stem + "_scales")) {
-      add(number, *stem, method, [&](auto& builder) { mxfp4(builder, *stem); });
-    } else if (const auto scales = scales_beside(codes)) {
-      add(number, codes.name, method.empty() && is_small_float(codes) ? "fp8" : method,
-          [&](auto& builder) { unpacked(builder, *scales); });
+      return make(number, *stem + "weight", method,
+                  [&](auto& builder) { grouped(builder, *stem); });
     }
+    if (const auto stem = before(codes.name, "weight_packed")) {
+      return make(number, *stem + "weight", method, [&](auto& builder) { packed(builder, *stem); });
+    }
+    if (const auto stem = before(codes.name, "_blocks"); stem && has(*stem + "_scales")) {
+      return make(number, *stem, method, [&](auto& builder) { mxfp4(builder, *stem); });
+    }
+    const auto scales = scales_beside(codes);
+    if (!scales) return std::nullopt;
+    return make(number, codes.name, method.empty() && is_small_float(codes) ? "fp8" : method,
+                [&](auto& builder) { unpacked(builder, *scales); });
   }
 
   std::optional<std::string> scales_beside(const Entry& codes) const {
@@ -162,8 +165,8 @@ class Finder {
     const std::string name = stem + "weight";
     const bool is_float = codes.dtype == DType::u8;
     Shape shape = codes.shape;
-    shape.back() = is_float ? element_count(Shape{shape.back(), 2})
-                            : last_number(builder.take(name + "_shape"));
+    shape.back() =
+        is_float ? element_count(Shape{shape.back(), 2}) : last_number(builder, name + "_shape");
     const Shape matrix = as_matrix(shape);
     const std::int64_t bits = is_float ? 4 : bits_for(matrix[1], codes);
     Encoding& encoding = builder.encoding;
@@ -252,21 +255,21 @@ class Finder {
   }
 
   /// Its state is JSON in a tensor, so it needs no settings.
-  void add_bitsandbytes(const Entry& state) {
+  std::optional<Weight> from_state(const Entry& state) const {
     const std::size_t mark = state.name.rfind(kStateMark);
     const std::string name = state.name.substr(0, mark);
     const auto codes = index_.find(name);
-    if (!codes) return;
-    add(*codes, name, "bitsandbytes " + state.name.substr(mark + kStateMark.size()),
-        [&](WeightBuilder& builder) {
-          try {
-            simdjson::dom::parser parser;
-            bitsandbytes(builder, parser.parse(content(builder.take(state.name))));
-          } catch (const simdjson::simdjson_error& error) {
-            fail(ErrorCode::bad_checkpoint, "{} is malformed ({})", quote(state.name),
-                 error.what());
-          }
-        });
+    if (!codes) return std::nullopt;
+    return make(*codes, name, "bitsandbytes " + state.name.substr(mark + kStateMark.size()),
+                [&](WeightBuilder& builder) {
+                  try {
+                    simdjson::dom::parser parser;
+                    bitsandbytes(builder, parser.parse(take_note(builder, state.name)));
+                  } catch (const simdjson::simdjson_error& error) {
+                    fail(ErrorCode::bad_checkpoint, "{} is malformed ({})", quote(state.name),
+                         error.what());
+                  }
+                });
   }
 
   /// Its blocks run through the flattened weight.
@@ -303,19 +306,15 @@ class Finder {
     builder.finish({1, count}, shape);
   }
 
-  /// The bytes of a tensor that describes another.
-  std::string content(const Entry& entry) const {
-    constexpr std::uint64_t kMaxBytes = 4096;
-    const std::uint64_t bytes = byte_size(entry.dtype, entry.shape);
-    if (bytes > kMaxBytes || entry.unpacker || !entry.strides.empty() || entry.big_endian) {
-      fail(ErrorCode::unsupported, "{} is too large, or is compressed", quote(entry.name));
-    }
-    return std::string(as_text(files_[entry.file].subspan(entry.offset, bytes)));
+  const std::string& take_note(WeightBuilder& builder, const std::string& name) const {
+    return builder.encoding.note = read_note_(builder.take(name));
   }
 
-  std::int64_t last_number(const Entry& entry) const {
-    const std::string bytes = content(entry);
-    if (bytes.empty() || (entry.dtype != DType::i64 && entry.dtype != DType::i32)) {
+  std::int64_t last_number(WeightBuilder& builder, const std::string& name) const {
+    const std::string& bytes = take_note(builder, name);
+    const Entry& entry = index_[index_.number_of(name)];
+    if (bytes.size() < static_cast<std::size_t>(info(entry.dtype).block_bytes) ||
+        (entry.dtype != DType::i64 && entry.dtype != DType::i32)) {
       refuse_shape(entry);
     }
     Cursor cursor(std::as_bytes(std::span(bytes)).last(info(entry.dtype).block_bytes), "a shape");
@@ -323,24 +322,66 @@ class Finder {
   }
 
   const Index& index_;
-  const QuantisationSettings& settings_;
-  std::span<const Bytes> files_;
-  std::vector<bool> is_used_;
-  std::set<std::string> names_;
-  std::vector<Weight> weights_;
+  const std::shared_ptr<const QuantisationSettings> shared_;
+  const QuantisationSettings& settings_ = *shared_;
+  const ReadNote read_note_;
 };
+
+std::string read_note(std::span<const Bytes> files, const Entry& entry) {
+  constexpr std::uint64_t kMaxBytes = 4096;
+  const std::uint64_t bytes = byte_size(entry.dtype, entry.shape);
+  if (bytes > kMaxBytes || entry.unpacker || entry.assembly || !entry.strides.empty() ||
+      entry.big_endian) {
+    fail(ErrorCode::unsupported, "{} is too large, or is not stored plainly", quote(entry.name));
+  }
+  return std::string(as_text(files[entry.file].subspan(entry.offset, bytes)));
+}
 
 }  // namespace
 
-bool may_have_codes(const Index& index) {
-  return std::ranges::any_of(index.contents().entries, [](const Entry& entry) {
-    return may_be_codes(entry) || is_state(entry);
-  });
+bool may_have_codes(std::span<const Entry> entries) {
+  return std::ranges::any_of(
+      entries, [](const Entry& entry) { return may_be_codes(entry) || is_state(entry); });
 }
 
-std::vector<Weight> find_weights(const Index& index, const QuantisationSettings& settings,
-                                 std::span<const Bytes> files) {
-  return Finder(index, settings, files).find();
+std::vector<Weight> find_weights(const Index& index, std::span<const Bytes> files) {
+  std::vector<Weight> weights;
+  std::vector<bool> is_used(index.size());
+  std::set<std::string> names;
+  const auto add = [&](std::optional<Weight> weight) {
+    if (!weight) return;
+    const std::uint32_t codes = weight->parts[0];
+    const std::string name = weight->entry.name;
+    if (index.find(name).value_or(codes) != codes || !names.insert(name).second) {
+      weight =
+          Weight{.entry = {.name = index[codes].name, .file = index[codes].file},
+                 .scheme = weight->scheme,
+                 .parts = {codes},
+                 .refusal = fmt::format("its real name, {}, is another tensor's", quote(name))};
+    }
+    for (const std::uint32_t part : weight->parts) is_used[part] = true;
+    weights.push_back(std::move(*weight));
+  };
+  for (const auto& [start, settings] : index.contents().quantisation) {
+    const Finder finder(index, settings, std::bind_front(read_note, files));
+    std::vector<std::uint32_t> own;
+    for (std::uint32_t number = 0; number < index.size(); ++number) {
+      poll_sometimes();
+      if (index[number].name.starts_with(start)) add(finder.weight_at(own.emplace_back(number)));
+    }
+    for (const std::uint32_t number : own) {
+      if (!is_used[number]) add(finder.left_over(number));
+    }
+  }
+  return weights;
+}
+
+std::optional<Weight> rebuild_weight(const Index& index, std::span<const std::uint32_t> parts,
+                                     std::shared_ptr<const QuantisationSettings> settings,
+                                     const std::string& note) {
+  const auto state = std::ranges::find_if(parts, [&](auto part) { return is_state(index[part]); });
+  return Finder(index, std::move(settings), [&](const Entry& /*entry*/) { return note; })
+      .weight_at(state != parts.end() ? *state : parts[0]);
 }
 
 }  // namespace tensord

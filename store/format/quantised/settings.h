@@ -9,6 +9,7 @@ namespace tensord {
 
 /// What a config.json says of how its model is quantised.
 struct QuantisationSettings {
+  QuantisationSettings() = default;
   /// Finds quantization_config, at the top or in text_config. It does not throw for a bad file.
   explicit QuantisationSettings(std::string_view config);
 

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import hf_hub_download, snapshot_download
 
+import tensord
 from support import Daemon
 
 
@@ -28,3 +29,16 @@ def daemon(root, smollm, minilm, monkeypatch):
     with Daemon(root, smollm, minilm) as running:
         monkeypatch.setenv("TENSORD_ENDPOINT", running.endpoints["unix"])
         yield running
+
+
+@pytest.fixture
+def moved(monkeypatch):
+    """The sizes of what was private first, and was then shared by its content."""
+    sizes, share = [], tensord.Client._share
+
+    def note(client, blocks, *rest):
+        sizes.extend(size for _, size in blocks)
+        return share(client, blocks, *rest)
+
+    monkeypatch.setattr(tensord.Client, "_share", note)
+    return sizes

@@ -4,6 +4,7 @@ import array
 import datetime
 import io
 import json
+import pickle
 import zipfile
 
 import cloudpickle
@@ -12,13 +13,17 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
+from diffusers import DDPMPipeline, DDPMScheduler, DiffusionPipeline, UNet2DModel
 from peft import LoraConfig, get_peft_model, load_peft_weights
 from safetensors.torch import load_file, save_file
+from torch.export.pt2_archive._package import package_pt2
 from torch.package import PackageExporter
 from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
 
 import tensord
+from quantisers import fp8
+from support import FIXTURES
+from tiny_models import save_pipeline
 
 
 def open_(path):
@@ -47,11 +52,39 @@ def test_a_sharded_save_of_diffusers_replaces_an_earlier_one(root, variant):
     assert_holds(root, UNet2DModel.from_pretrained(root, variant=variant).state_dict())
 
 
-def test_a_pipeline_names_its_components(root):
-    DDPMPipeline(denoiser(), DDPMScheduler()).save_pretrained(root)
-    save_file({"w": torch.ones(1)}, root / "lora.safetensors")
-    with pytest.raises(tensord.Error, match=r'components: "unet"$'):
-        open_(root)
+def states_of(pipeline):
+    parts = {k: v for k, v in pipeline.components.items() if isinstance(v, torch.nn.Module)}
+    return torch.nn.ModuleDict(parts).state_dict()
+
+
+@pytest.mark.parametrize("variant", [None, "fp16"])
+def test_a_pipeline_has_what_diffusers_loads(daemon, root, variant):
+    folder = save_pipeline(root / "pipeline")
+    save_file({"w": torch.ones(1)}, folder / "lora.safetensors")
+    for file in (folder / "vae").glob("*fp16*"):
+        file.unlink()
+    wanted = states_of(DiffusionPipeline.from_pretrained(folder, variant=variant, dtype=torch.float32))
+    opened = daemon.client.open("pipeline", variant=variant)
+    for checkpoint in (opened, pickle.loads(pickle.dumps(opened))):
+        served = checkpoint.load(dtype="f32", framework="torch")
+        torch.testing.assert_close(served, dict(wanted), rtol=0, atol=0)
+    with pytest.raises(tensord.Error, match='Its variants: "fp16"'):
+        daemon.client.open("pipeline", variant="bf16")
+
+
+def test_a_pipeline_follows_its_components_folders(daemon, root):
+    DDPMPipeline(denoiser(), DDPMScheduler()).save_pretrained(root, safe_serialization=False)
+    first = daemon.client.open(root)
+    assert first.format == "diffusers"
+    _, stored, decode = fp8(torch.randn(48, 48), block=(24, 24))
+    save_file(stored, root / "unet" / "diffusion_pytorch_model.safetensors")
+    with pytest.raises(tensord.UnsupportedError, match="no size of block"):
+        daemon.client.open(root).load(dtype="f32")
+    settings = {"quant_method": "fp8", "weight_block_size": [24, 24]}
+    (root / "unet" / "config.json").write_text(json.dumps({"quantization_config": settings}))
+    served = daemon.client.open(root).load(dtype="f32", framework="torch")
+    torch.testing.assert_close(served, {"unet.weight": decode()}, rtol=0, atol=0)
+    assert "unet.conv_in.weight" in first.load()
 
 
 def test_a_trainer_s_output_names_its_checkpoints_and_each_is_its_adapter(root):
@@ -84,10 +117,48 @@ def test_a_stale_index_gives_what_transformers_loads(root):
     assert set(checkpoint.skipped()) == {"gone", copied}
 
 
+def test_a_distributed_checkpoint_is_listed_and_loads_into_its_module(daemon, root):
+    model, fresh = language_model(), language_model()
+    writer = dcp.FileSystemWriter(root / "step", thread_count=3)
+    dcp.save({"model": model.state_dict(), "step": 3}, storage_writer=writer, no_dist=True)
+    assert daemon.client.checkpoints() == ["step/.metadata"]
+    tensord.torch.load_into(fresh, root / "step", prefix="model")
+    torch.testing.assert_close(fresh.state_dict(), model.state_dict(), rtol=0, atol=0)
+    data = root / "step" / "__0_1.distcp"
+    data.write_bytes(data.read_bytes()[:-100])
+    with pytest.raises(tensord.BadCheckpointError, match=r"__0_1\.distcp.*incomplete"):
+        open_(root / "step")
+
+
+def test_exported_programs_of_each_layout(root):
+    models = {name: torch.nn.Linear(2, 3) for name in ("a", "b")}
+    programs = {k: torch.export.export(v, (torch.ones(2),)) for k, v in models.items()}
+    package_pt2(str(root / "two.pt2"), exported_programs=programs)
+    assert_holds(root / "two.pt2", torch.nn.ModuleDict(models).state_dict())
+    saved = io.BytesIO()
+    torch.save(models["a"].state_dict(), saved)
+    for mark, weights in [
+        ("m/archive_format", "m/data/weights/model.pt"),
+        ("serialized_exported_program.json", "serialized_state_dict.pt"),
+    ]:
+        with zipfile.ZipFile(root / "older.pt2", "w") as archive:
+            archive.writestr(mark, "")
+            archive.writestr(weights, saved.getvalue())
+        assert_holds(root / "older.pt2", models["a"].state_dict())
+
+
+def test_the_newest_dtypes_come_as_they_were_saved():
+    served = open_(FIXTURES / "newest.pt").load(framework="torch", exclude="bits*")
+    for name, tensor in served.items():
+        wanted = torch.load(FIXTURES / "newest.pt")[name]
+        assert tensor.dtype == wanted.dtype
+        assert torch.equal(tensor.view(torch.uint8), wanted.view(torch.uint8))
+    assert len(served) == 2
+
+
 def test_other_containers_of_pytorch_are_named(root):
     model = torch.nn.Linear(1, 1)
     dcp.save({"bias": model.bias}, checkpoint_id=root / "dcp", no_dist=True)
-    torch.export.save(torch.export.export(model, (torch.ones(1),)), root / "m.pt2")
     with PackageExporter(root / "package") as exporter:
         exporter.extern("**")
         exporter.save_pickle("model", "data.pkl", model)
@@ -95,8 +166,7 @@ def test_other_containers_of_pytorch_are_named(root):
     with zipfile.ZipFile(root / "m.pt") as archive:
         archive.extractall(root)
     for words, names in {
-        "distributed": ["dcp", "dcp/.metadata", "dcp/__0_0.distcp"],
-        "torch.export": ["m.pt2"],
+        "Open the folder": ["dcp/__0_0.distcp"],
         "torch.package": ["package"],
         "unzipped": ["m", "m/data.pkl"],
     }.items():

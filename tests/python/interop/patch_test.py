@@ -47,19 +47,6 @@ def fresh_process(monkeypatch):
     monkeypatch.setattr(_torch_hooks.loaded, "_is_fresh", False)
 
 
-@pytest.fixture
-def moved(monkeypatch):
-    """The sizes of what was private first, and was then shared by its content."""
-    sizes, share = [], tensord.Client._share
-
-    def note(client, blocks, *rest):
-        sizes.extend(size for _, size in blocks)
-        return share(client, blocks, *rest)
-
-    monkeypatch.setattr(tensord.Client, "_share", note)
-    return sizes
-
-
 def both(load):
     with tensord.patch():
         patched = load()
