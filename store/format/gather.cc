@@ -35,7 +35,7 @@ void copy_matrix(std::size_t bytes, const std::byte* in, Layout::Loop rows, Layo
     return;
   }
   if (rows.stride == 1 && (bytes == 2 || bytes == 4)) {
-    return transpose(bytes, in, columns.count, columns.stride, rows.count, out);
+    return transpose(bytes, in, columns.count, columns.stride, rows.count, out, columns.count);
   }
   switch (bytes) {
     case 1: return copy_tiled<1>(in, rows, columns, out);

@@ -29,6 +29,13 @@ FieldReader::FieldReader(const Field& field, const ReadBox& read) : field_(field
   if (field.table) read(*field.table, whole_box(field.table->shape), DType::f32, bytes_of(levels_));
 }
 
+void FieldReader::make_room(std::size_t count) {
+  constexpr std::size_t kLine = 64;
+  storage_.resize(std::max(storage_.size(), count + kLine / sizeof(float)));
+  numbers_ = {&storage_[-reinterpret_cast<std::uintptr_t>(storage_.data()) % kLine / sizeof(float)],
+              count};
+}
+
 void FieldReader::read_words(const Box& box) {
   const DType dtype = field_.stored.dtype;
   words_.resize((byte_size(dtype, element_count(box)) + 3) / 4);
@@ -44,13 +51,13 @@ std::span<float> FieldReader::read(const Tile& tile) {
   const std::int64_t density = field_.density();
   const std::size_t count = tile.rows * tile.columns;
   if (field_.packing == none) {
-    numbers_.resize(count);
+    make_room(count);
     read_(field_.stored, box, DType::f32, bytes_of(numbers_));
     return numbers_;
   }
   read_words(box);
   if (field_.packing == down_columns) {
-    numbers_.resize(count);
+    make_room(count);
     for (std::int64_t i = 0, row = tile.row % density; i < tile.rows; ++i, ++row) {
       take_bits(&words_[row / density * tile.columns], tile.columns,
                 static_cast<int>(row % density) * field_.bits, field_.bits,
@@ -59,7 +66,7 @@ std::span<float> FieldReader::read(const Tile& tile) {
     return numbers_;
   }
   const Bytes packed(bytes_of(words_), byte_size(field_.stored.dtype, element_count(box)));
-  numbers_.resize(packed.size() * 8 / field_.bits);
+  make_room(packed.size() * 8 / field_.bits);
   look_up(packed, levels_, field_.packing == high_first, numbers_.data());
   // The elements at a row's ends may hold numbers that are not wanted.
   if (const std::int64_t width = box[1].count * density; width != tile.columns) {

@@ -27,6 +27,7 @@ class FieldReader {
   std::span<float> read(const Tile& tile);
 
  private:
+  void make_room(std::size_t count);
   void read_words(const Box& box);
 
   const Field& field_;
@@ -34,7 +35,9 @@ class FieldReader {
   /// What each pattern of bits stands for.
   std::vector<float> levels_;
   std::vector<std::uint32_t> words_;
-  std::vector<float> numbers_;
+  std::vector<float> storage_;
+  /// In `storage_`, from the start of a cache line, so that no vector straddles two.
+  std::span<float> numbers_;
 };
 
 }  // namespace tensord

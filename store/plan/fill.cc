@@ -6,6 +6,7 @@
 #include "store/plan/fill_stored.h"
 #include "store/plan/fill_weight.h"
 #include "store/tensor/convert.h"
+#include "store/tensor/transpose.h"
 
 namespace tensord {
 namespace {
@@ -77,6 +78,9 @@ class Evaluator {
     const Layout wanted = view.layout(box);
     if (std::ranges::is_sorted(dims, {}, stride_of)) return fill_layout(*view.base, wanted, out);
 
+    if (dims.size() == 2 && (width_ == 2 || width_ == 4))
+      return fill_transposed(*view.base, wanted, out);
+
     std::ranges::sort(dims, {}, stride_of);
     Formula::View sorted{view.base, wanted.start, {}};
     Shape sorted_shape;
@@ -91,6 +95,25 @@ class Evaluator {
     fill_layout(*view.base, sorted.layout(whole_box(sorted_shape)), values.get());
     const Shape shape = shape_of(box);
     gather(Layout(shape, scratch_strides, whole_box(shape)), width_, values.get(), out);
+  }
+
+  /// A matrix whose columns are the base's rows. It goes in bands that stay in the second cache.
+  void fill_transposed(const Formula& base, const Layout& wanted, std::byte* out) const {
+    constexpr std::int64_t kBandElements = 32 << 10;
+    const Layout::Loop rows = wanted.loops[0];
+    const Layout::Loop columns = wanted.loops[1];
+    const std::int64_t most =
+        std::min<std::int64_t>(round_up(kBandElements / rows.count + 1, 64), columns.count);
+    const auto values = scratch(most * rows.count);
+    Layout band = wanted;
+    for (std::int64_t left = 0; left < columns.count;
+         left += most, band.start += most * columns.stride) {
+      const std::int64_t count = std::min(most, columns.count - left);
+      band.loops = {{count, columns.stride}, rows};
+      fill_layout(base, band, values.get());
+      transpose(width_, values.get(), count, rows.count, rows.count, out + left * width_,
+                columns.count);
+    }
   }
 
   /// The layout's elements ascend.

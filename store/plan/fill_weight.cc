@@ -55,9 +55,11 @@ class TileDecoder {
     if (const auto& order = order_of(encoding)) order_.emplace(*order, read);
   }
 
-  std::span<float> decode(const Tile& tile) {
+  /// Writes the values to `out` or, if that is null, where they last until the next tile.
+  std::span<float> decode(const Tile& tile, float* out) {
     if (const Tile wanted = scales_for(encoding_, tile); wanted != grid_) read_scales(wanted);
-    const std::span<float> values = codes_.read(tile);
+    const std::span<float> codes = codes_.read(tile);
+    const std::span<float> values = out != nullptr ? std::span(out, codes.size()) : codes;
     const std::span<const float> order = read_order(tile);
     for (std::int64_t i = 0; i < tile.rows; ++i) {
       const std::int64_t row = encoding_.block_of_row ? static_cast<std::int64_t>(order[i])
@@ -66,8 +68,9 @@ class TileDecoder {
       const RowScales scales{&scale_values_[at], zeros_ ? &zero_values_[at] : nullptr,
                              static_cast<std::size_t>(encoding_.block_columns),
                              static_cast<std::size_t>(tile.column % encoding_.block_columns)};
-      apply_scales(&values[i * tile.columns], tile.columns,
-                   encoding_.block_of_column ? by_column(scales, order) : scales);
+      apply_scales(&codes[i * tile.columns], tile.columns,
+                   encoding_.block_of_column ? by_column(scales, order) : scales,
+                   &values[i * tile.columns]);
     }
     return values;
   }
@@ -86,7 +89,8 @@ class TileDecoder {
       const std::span<float> outer = reader.read(in_blocks_of_columns(grid, nesting->block));
       apply_scales(scale_values_.data(), scale_values_.size(),
                    {outer.data(), nullptr, static_cast<std::size_t>(nesting->block),
-                    static_cast<std::size_t>(grid.column % nesting->block)});
+                    static_cast<std::size_t>(grid.column % nesting->block)},
+                   scale_values_.data());
       for (float& scale : scale_values_) scale += nesting->offset;
     }
   }
@@ -146,14 +150,20 @@ void fill_weight(const Encoding& encoding, const Box& box, DType dtype, const Re
     for (std::int64_t top = 0; top < rows.count; top += height) {
       const Tile tile{rows.start + top * rows.step, std::min(height, rows.count - top),
                       columns.start + left * columns.step, (count - 1) * columns.step + 1};
-      const std::span<float> values = decoder.decode(tile);
+      std::byte* const corner = out + (top * columns.count + left) * size;
+      if (are_floats(dtype, corner) && columns.step == 1 &&
+          (count == columns.count || tile.rows == 1)) {
+        decoder.decode(tile, reinterpret_cast<float*>(corner));
+        continue;
+      }
+      const std::span<float> values = decoder.decode(tile, nullptr);
       for (std::int64_t i = 0; columns.step > 1 && i < tile.rows * count; ++i) {
         values[i] = values[i / count * tile.columns + i % count * columns.step];
       }
       const std::int64_t runs = count == columns.count ? 1 : tile.rows;
       for (std::int64_t i = 0; i < runs; ++i) {
         convert(DType::f32, std::as_bytes(values.subspan(i * count)).data(), dtype,
-                out + ((top + i) * columns.count + left) * size, tile.rows / runs * count);
+                corner + i * columns.count * size, tile.rows / runs * count);
       }
     }
   }

@@ -27,10 +27,9 @@ void convert(DType from, const std::byte* in, DType to, std::byte* out, std::int
     return;
   }
   const Decoder decode = decoder(from);
-  if (to == DType::f32 && reinterpret_cast<std::uintptr_t>(out) % alignof(float) == 0) {
-    return decode(in, count, reinterpret_cast<float*>(out));
-  }
+  if (are_floats(to, out)) return decode(in, count, reinterpret_cast<float*>(out));
   const Encoder encode = element_encoder(to);
+  if (are_floats(from, in)) return encode(reinterpret_cast<const float*>(in), count, out);
   constexpr std::int64_t kStep = 2048;  // Whole blocks of every dtype, and within the L1 cache.
   alignas(64) std::array<float, kStep> wide;
   for (std::int64_t done = 0; done < count; done += kStep) {

@@ -21,14 +21,14 @@ HWY_INLINE void for_each_vector(std::size_t count, const Step& step) {
   for (; i < count; ++i) step(hn::CappedTag<float, 1>(), i);
 }
 
-void scale_row(float* codes, std::size_t count, const RowScales& row) {
+void scale_row(const float* codes, std::size_t count, const RowScales& row, float* out) {
   const float* const scales = row.scales;
   const float* const zeros = row.zeros;
   if (row.block == 1) {
     return for_each_vector(count, [=](auto d, std::size_t i) HWY_ATTR {
       const auto zero = zeros != nullptr ? hn::LoadU(d, zeros + i) : hn::Zero(d);
       hn::StoreU(hn::Mul(hn::Sub(hn::LoadU(d, codes + i), zero), hn::LoadU(d, scales + i)), d,
-                 codes + i);
+                 out + i);
     });
   }
   for (std::size_t g = 0, length = row.block - row.skipped; count > 0; ++g, length = row.block) {
@@ -37,9 +37,10 @@ void scale_row(float* codes, std::size_t count, const RowScales& row) {
     const float zero = zeros != nullptr ? zeros[g] : 0;
     for_each_vector(length, [=](auto d, std::size_t i) HWY_ATTR {
       hn::StoreU(hn::Mul(hn::Sub(hn::LoadU(d, codes + i), hn::Set(d, zero)), hn::Set(d, scale)), d,
-                 codes + i);
+                 out + i);
     });
     codes += length;
+    out += length;
     count -= length;
   }
 }
@@ -135,8 +136,8 @@ void put_nibbles_in_order(std::span<std::uint32_t> words) {
   HWY_DYNAMIC_DISPATCH(order_nibbles)(words);
 }
 
-void apply_scales(float* codes, std::size_t count, const RowScales& row) {
-  HWY_DYNAMIC_DISPATCH(scale_row)(codes, count, row);
+void apply_scales(const float* codes, std::size_t count, const RowScales& row, float* out) {
+  HWY_DYNAMIC_DISPATCH(scale_row)(codes, count, row, out);
 }
 
 void take_bits(const std::uint32_t* words, std::size_t count, int shift, int bits, float* out) {

@@ -17,8 +17,8 @@ struct RowScales {
   std::size_t skipped;
 };
 
-/// Turns each of `count` codes into (code - zero) * scale.
-void apply_scales(float* codes, std::size_t count, const RowScales& row);
+/// Writes (code - zero) * scale for each of `count` codes. `out` may be `codes`.
+void apply_scales(const float* codes, std::size_t count, const RowScales& row, float* out);
 
 /// out[i] is the number in the `bits` bits of words[i] that start at bit `shift`.
 void take_bits(const std::uint32_t* words, std::size_t count, int shift, int bits, float* out);
