@@ -4,8 +4,9 @@ add_subdirectory(transport)
 
 # The project's own programs link this, and reach the internals. Workers link libtensord.
 tensord_folder(client
-  SOURCES checkpoint.cc client.cc collector.cc dlpack.cc fetch.cc hold.cc link.cc mapper.cc
-          naming.cc receiver.cc share.cc shared_range.cc tensor.cc var_builder.cc weight_map.cc
+  SOURCES checkpoint.cc client.cc collector.cc dlpack.cc fetch.cc gpu_copy.cc gpu_mapper.cc
+          hold.cc link.cc mapper.cc naming.cc receiver.cc share.cc shared_range.cc tensor.cc
+          var_builder.cc weight_map.cc
   USES tensord_transport)
 target_include_directories(tensord_client SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 

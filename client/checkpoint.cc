@@ -36,6 +36,8 @@ const std::string& Checkpoint::version() const { return state_->opened.version()
 const std::string& Checkpoint::format() const { return state_->opened.format(); }
 const std::vector<SourceFile>& Checkpoint::files() const { return state_->files; }
 
+bool Checkpoint::has_gpus() const { return state_->opened.has_gpus(); }
+
 const std::vector<std::string>& Checkpoint::names(const CallOptions& call) const {
   return state_->names.get([&](std::vector<std::string>& all) {
     auto request = about<v1::ListTensorsRequest>(state_->opened);

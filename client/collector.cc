@@ -35,30 +35,46 @@ TensorInfo describe(const Header& header) {
 }
 
 std::vector<Tensor> Collector::finish() {
+  if (!declined_.empty()) throw GpuError(ErrorCode::unsupported, declined_);
   receiver_.finish();
   return std::move(tensors_);
 }
 
 void Collector::add(TensorInfo tensor, std::shared_ptr<std::byte> data) {
   tensors_.emplace_back(std::move(tensor.name), tensor.dtype, std::move(tensor.shape),
-                        std::move(data), options_.read_only);
+                        std::move(data), options_.read_only,
+                        gpu_ != nullptr ? std::optional(gpu_->number()) : std::nullopt);
+}
+
+void Collector::take(const v1::FetchReply& reply, const Payload& payload) {
+  if (gpu_ != nullptr && !reply.is_on_gpu()) {
+    declined_ = reply.declined().empty() ? "the daemon is too old to know GPUs" : reply.declined();
+    return;
+  }
+  link_.shares_memory() && !reply.has_bytes() ? map(reply, payload) : receive(reply, payload);
 }
 
 void Collector::map(const v1::FetchReply& reply, const Payload& payload) {
+  Mapper& mapper = link_.mapper();
+  const std::size_t each = gpu_ != nullptr ? 2 : 1;
   for (const Header& header : reply.tensors()) {
     TensorInfo tensor = describe(header);
     const std::uint64_t size = tensor.bytes();
     if (size == 0) {
-      add(std::move(tensor), allocate_private(0));
+      add(std::move(tensor), gpu_ != nullptr ? nullptr : allocate_private(0));
       continue;
     }
     const std::uint32_t place = header.segment();
-    if (place >= std::min<std::size_t>(reply.segments_size(), payload.descriptors.size())) {
+    if (place >= std::min<std::size_t>(reply.segments_size(), payload.descriptors.size() / each)) {
       fail(ErrorCode::internal, "the daemon sent a tensor without its segment");
     }
-    const auto& segment = reply.segments(static_cast<int>(place));
-    add(std::move(tensor), mapper_->map({payload.descriptors[place], segment.id(), segment.size()},
-                                        header.offset(), size, options_));
+    const auto& sent = reply.segments(static_cast<int>(place));
+    const Mapper::Segment segment{payload.descriptors[each * place], sent.id(), sent.size()};
+    add(std::move(tensor),
+        gpu_ == nullptr
+            ? mapper.map(segment, header.offset(), size, options_)
+            : link_.gpu_mapper().map(*gpu_, segment, payload.descriptors[each * place + 1],
+                                     header.offset(), size));
   }
 }
 

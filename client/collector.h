@@ -13,19 +13,20 @@ TensorInfo describe(const v1::FetchReply::Header& header);
 /// process and has chosen to, and otherwise receives their bytes into private memory.
 class Collector {
  public:
-  Collector(Link& link, Mapper::Options options)
-      : mapper_(link.shares_memory() ? &link.mapper() : nullptr), options_(options) {}
+  /// `gpu` is the one that the request names, if any.
+  Collector(Link& link, Mapper::Options options, const Gpu* gpu)
+      : link_(link), options_(options), gpu_(gpu) {}
 
-  void take(const v1::FetchReply& reply, const Payload& payload) {
-    mapper_ != nullptr && !reply.has_bytes() ? map(reply, payload) : receive(reply, payload);
-  }
+  void take(const v1::FetchReply& reply, const Payload& payload);
 
   /// Forgets the replies so far.
   void restart() {
     receiver_ = {};
     tensors_.clear();
+    declined_.clear();
   }
 
+  /// Throws a GpuError if the daemon has declined to use the GPU.
   std::vector<Tensor> finish();
 
  private:
@@ -33,10 +34,12 @@ class Collector {
   void map(const v1::FetchReply& reply, const Payload& payload);
   void receive(const v1::FetchReply& reply, const Payload& payload);
 
-  Mapper* const mapper_;
+  Link& link_;
   const Mapper::Options options_;
+  const Gpu* const gpu_;
   Receiver receiver_;
   std::vector<Tensor> tensors_;
+  std::string declined_;
 };
 
 }  // namespace tensord

@@ -43,8 +43,9 @@ DLManagedTensor* to_dlpack(Tensor tensor) {
   auto* owner = new Export{std::move(tensor)};
   const Shape& shape = owner->tensor.shape();
   DLTensor& view = owner->managed.dl_tensor;
-  view.data = const_cast<std::byte*>(owner->tensor.bytes().data());
-  view.device = {kDLCPU, 0};
+  view.data = owner->tensor.data();
+  const std::optional<int> gpu = owner->tensor.gpu();
+  view.device = {gpu ? kDLCUDA : kDLCPU, gpu.value_or(0)};
   view.ndim = static_cast<int>(shape.size());
   view.shape = const_cast<std::int64_t*>(shape.data());
   view.dtype = {*code, static_cast<std::uint8_t>(8 * info(owner->tensor.dtype()).block_bytes), 1};

@@ -1,6 +1,7 @@
 // The methods of Checkpoint that deliver tensors, or have the daemon build them.
 #include "client/checkpoint_state.h"
 #include "client/collector.h"
+#include "client/gpu_copy.h"
 #include "store/base/fail.h"
 #include "store/base/text.h"
 
@@ -36,12 +37,14 @@ void report(const Checkpoint::State& state, const std::vector<Skipped>& skipped,
   fmt::print(stderr, "tensord: {}\n", describe_skipped(state.opened.checkpoint(), skipped));
 }
 
-std::vector<Tensor> fetch(Checkpoint::State& state, v1::FetchRequest& request,
-                          const BatchOptions& options) {
+/// From the daemon's memory on `gpu` or, if that is null, from its main memory or as bytes.
+std::vector<Tensor> collect(Checkpoint::State& state, v1::FetchRequest& request,
+                            const BatchOptions& options, bool read_only, const Gpu* gpu) {
   request.set_narrow(true);
   request.set_takes_bytes(true);
+  request.set_gpu(gpu != nullptr ? gpu->uuid() : "");
   const bool is_alone = request.items_size() == 1;
-  Collector collector(*state.link, {options.read_only, is_alone});
+  Collector collector(*state.link, {read_only, is_alone}, gpu);
   const std::vector<Skipped> skipped =
       call_fetch(state, request, options.call, std::bind_front(&Collector::take, &collector),
                  [&] { collector.restart(); });
@@ -54,13 +57,32 @@ std::vector<Tensor> fetch(Checkpoint::State& state, v1::FetchRequest& request,
   return tensors;
 }
 
+std::vector<Tensor> fetch(Checkpoint::State& state, v1::FetchRequest& request,
+                          const BatchOptions& options) {
+  const Device& device = options.device;
+  const Gpu* const gpu = gpu_of(device);
+  if (gpu == nullptr) return collect(state, request, options, options.read_only, nullptr);
+
+  std::optional<std::vector<Tensor>> shared;
+  std::string reason = "the daemon was not started with --gpu, or is not on this host";
+  try {
+    request.set_only_if_there(!options.read_only || device.only_if_there);
+    if (state.opened.has_gpus()) shared = collect(state, request, options, /*read_only=*/true, gpu);
+  } catch (const GpuError& error) {
+    reason = error.what();
+  }
+  if (shared) return options.read_only ? std::move(*shared) : copy_to(*gpu, *shared);
+  if (options.read_only && device.on_private) device.on_private(reason);
+  return copy_to(*gpu, collect(state, request, options, /*read_only=*/true, nullptr));
+}
+
 Tensor fetch_one(Checkpoint::State& state, const Request& wanted, const GetOptions& options) {
   auto request = about<v1::FetchRequest>(state.opened);
   if (!options.version.empty()) request.set_version(checked_text(options.version));
   write(wanted, *request.add_items());
   const bool is_whole = wanted.slice.empty() && !wanted.shard && !wanted.derived;
   request.set_use(is_whole ? v1::FetchRequest::RUN : v1::FetchRequest::LOOKUP);
-  return std::move(fetch(state, request, {options.read_only, options.call})[0]);
+  return std::move(fetch(state, request, {options.read_only, options.call, {}, options.device})[0]);
 }
 
 v1::FetchRequest filtered(const Checkpoint::State& state, const Filter& filter) {

@@ -72,6 +72,7 @@ std::unique_ptr<Lease> Transport::lease(const std::string& request, const Poll& 
 struct Link::Session {
   std::unique_ptr<Transport> transport;
   Mapper mapper{transport->on_release()};
+  GpuMapper gpu_mapper{};
   pid_t process = getpid();
   HoldWatcher watcher{};  // Last, because its thread uses the rest.
 };
@@ -92,6 +93,8 @@ Link::Session& Link::session() {
 bool Link::shares_memory() { return session().transport->shares_memory(); }
 
 Mapper& Link::mapper() { return session().mapper; }
+
+GpuMapper& Link::gpu_mapper() { return session().gpu_mapper; }
 
 void Link::retrying(const CallOptions& options, const Restart& restart, const OnReply& on_reply,
                     const Attempt& attempt) {

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <memory>
 
+#include "client/gpu_mapper.h"
 #include "client/hold.h"
 #include "client/mapper.h"
 #include "client/transport/transport.h"
@@ -48,6 +49,7 @@ class Link {
   const ConnectOptions& options() const { return options_; }
   bool shares_memory();
   Mapper& mapper();
+  GpuMapper& gpu_mapper();
 
   template <typename Reply, typename Handle>
   void call_with_payload(Method method, const Message& request, const CallOptions& options,

@@ -8,7 +8,7 @@
 #include "store/base/digest.h"
 #include "store/base/fail.h"
 #include "store/base/parallel.h"
-#include "store/cache/segment_writer.h"
+#include "store/cache/host_writer.h"
 #include "store/os/machine.h"
 #include "store/plan/pieces.h"
 #include "tensord/client.h"
@@ -21,7 +21,7 @@ constexpr std::uint64_t kUploadBytes = 64 << 20;
 
 std::vector<Tensor> call_share(Link& link, const v1::ShareRequest& request, const Fd* file,
                                const BatchOptions& options) {
-  Collector collector(link, {options.read_only});
+  Collector collector(link, {options.read_only}, nullptr);
   link.call_with_payload<v1::FetchReply>(
       Method::share, request, options.call, std::bind_front(&Collector::take, &collector),
       [&] { collector.restart(); }, file);
@@ -106,7 +106,7 @@ std::vector<Tensor> upload(Link& link, std::span<const Tensor> tensors,
     request.add_sizes(tensors[place].bytes().size());
   }
   const Blocks blocks(tensors, places.first(request.sizes_size()));
-  SegmentWriter writer(blocks.size());
+  HostWriter writer(blocks.size());
   blocks.for_each_piece([&](Parts piece) {
     writer.write(piece, [&](std::byte* out) {
       for (const Part& part : piece) {
@@ -115,7 +115,7 @@ std::vector<Tensor> upload(Link& link, std::span<const Tensor> tensors,
       }
     });
   });
-  const Fd file = writer.finish();
+  const Fd file = std::move(writer.finish(nullptr, {}).file.file);
   return call_share(link, request, &file, options);
 }
 

@@ -9,13 +9,14 @@
 namespace tensord {
 
 Tensor::Tensor(std::string name, DType dtype, Shape shape, std::shared_ptr<std::byte> data,
-               bool read_only)
+               bool read_only, std::optional<int> gpu)
     : name_(std::move(name)),
       shape_(std::move(shape)),
       data_(std::move(data)),
       size_(element_count(shape_)),
       dtype_(dtype),
-      read_only_(read_only) {}
+      read_only_(read_only),
+      gpu_(gpu) {}
 
 Tensor Tensor::zeros(std::string name, DType dtype, Shape shape) {
   const std::uint64_t bytes = byte_size(dtype, shape);
@@ -28,6 +29,10 @@ Tensor Tensor::zeros(std::string name, DType dtype, Shape shape) {
 std::span<std::byte> Tensor::mutable_bytes() {
   if (read_only_) fail(ErrorCode::invalid_argument, "{} was asked for read-only", quote(name_));
   return {data_.get(), bytes().size()};
+}
+
+void Tensor::refuse_gpu() const {
+  fail(ErrorCode::invalid_argument, "{} is on a GPU. Use data() or to_dlpack().", quote(name_));
 }
 
 void Tensor::require(DType dtype) const {

@@ -18,7 +18,7 @@ add_executable(tensord
   config.cc
   credentials.cc
   daemon.cc
-  grpc_calls.cc
+  gpus.cc grpc_calls.cc
   grpc_opens.cc
   grpc_server.cc
   heap.cc

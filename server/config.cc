@@ -19,7 +19,7 @@ constexpr const char* kExamples = R"(Examples:
   tensord /srv/models --listen 0.0.0.0:7400 --token-file token --tls-cert cert.pem --tls-key key.pem
   tensord --upstream grpcs://origin:7400 --upstream-token-file token)";
 
-std::uint64_t parse_size(const std::string& text) {
+std::uint64_t parse_size(std::string_view flag, const std::string& text) {
   double number = -1;
   const char* end = text.data() + text.size();
   const char* rest = std::from_chars(text.data(), end, number, std::chars_format::fixed).ptr;
@@ -31,7 +31,7 @@ std::uint64_t parse_size(const std::string& text) {
     if (ending == "b") factor = std::pow(1000, power + 1);
   }
   if (factor == 0 || !(number >= 0 && number * factor < 0x1p62)) {
-    fail(ErrorCode::invalid_argument, "--cache-size: {} is no size, such as 8GiB or 500MB",
+    fail(ErrorCode::invalid_argument, "{}: {} is no size, such as 8GiB or 500MB", flag,
          quote(text));
   }
   return static_cast<std::uint64_t>(number * factor);
@@ -115,6 +115,23 @@ Pin parse_pin(const std::string& text) {
   return {as_utf8(checkpoint), dtype};
 }
 
+GpuChoice parse_gpu(std::string_view text) {
+  std::string choice = lower_case(trim(text));
+  if (choice.starts_with("cuda:")) choice.erase(0, 5);
+  const std::size_t colon = choice.find(':');
+  GpuChoice gpu{std::string(trim(choice.substr(0, colon))), std::nullopt};
+  if (colon != std::string::npos)
+    gpu.budget = parse_size("--gpu", std::string(trim(choice.substr(colon + 1))));
+  const bool is_number =
+      !gpu.name.empty() && gpu.name.find_first_not_of("0123456789") == std::string::npos;
+  if (gpu.name.starts_with("mig-")) gpu.name.replace(0, 3, "gpu");
+  if (!is_number && gpu.name != "all" && !gpu.name.starts_with("gpu-")) {
+    fail(ErrorCode::invalid_argument,
+         "--gpu: {} is no GPU. Give a number, a UUID or \"all\", as in 0,1:40GiB.", quote(text));
+  }
+  return gpu;
+}
+
 /// `app` must be blank, and is of no use afterwards but to report a ParseError.
 Config parse(CLI::App& app, const std::vector<std::string>& arguments) {
   Config config;
@@ -123,6 +140,7 @@ Config parse(CLI::App& app, const std::vector<std::string>& arguments) {
   std::vector<std::string> direct;
   std::vector<std::string> preloads;
   std::vector<std::string> pins;
+  std::vector<std::string> gpus;
   std::string cache_size;
   std::string file;
 
@@ -141,6 +159,9 @@ Config parse(CLI::App& app, const std::vector<std::string>& arguments) {
   add("--preload", preloads, "CKPT[:DTYPE]", "Build a checkpoint's tensors before serving");
   add("--pin", pins, "CKPT[:DTYPE]", "Build them and never evict them, whatever the version");
   add("--keeper", config.keeper, "FILE", "The socket of a tensord-keeper, to outlive restarts");
+  add("--gpu", gpus, "GPU[:SIZE],...",
+      "Keep tensors on these GPUs too, each with a budget (experimental)")
+      ->delimiter(',');
   add("--max-idle-files", config.max_idle_files, "N", "Unused files to keep mapped (default: 1024)")
       ->check(CLI::Range(0, 30'000));
   add("--max-connections", config.max_connections, "N",
@@ -188,7 +209,8 @@ Config parse(CLI::App& app, const std::vector<std::string>& arguments) {
   for (const std::string& path : direct) config.roots.push_back({path, true});
   std::ranges::transform(preloads, std::back_inserter(config.preloads), parse_pin);
   std::ranges::transform(pins, std::back_inserter(config.pins), parse_pin);
-  if (!cache_size.empty()) config.cache_size = parse_size(cache_size);
+  std::ranges::transform(gpus, std::back_inserter(config.gpus), parse_gpu);
+  if (!cache_size.empty()) config.cache_size = parse_size("--cache-size", cache_size);
   for (const CLI::Option* option : app.get_options()) {
     config.given[option->get_single_name()] = option->results();
   }

@@ -11,6 +11,12 @@
 
 namespace tensord {
 
+struct GpuChoice {
+  /// A number, the start of a UUID, or "all".
+  std::string name;
+  std::optional<std::uint64_t> budget;
+};
+
 /// The daemon's flags and config file, checked against each other. An empty string is "not set".
 struct Config {
   std::vector<Root> roots;
@@ -24,6 +30,7 @@ struct Config {
   std::vector<Pin> preloads;
   std::vector<Pin> pins;
   std::string keeper;
+  std::vector<GpuChoice> gpus;
 
   std::string listen;
   std::string token_file;

@@ -10,6 +10,7 @@
 #include <list>
 #include <thread>
 
+#include "server/gpus.h"
 #include "server/grpc_server.h"
 #include "server/keeper/remote_depot.h"
 #include "server/local_server.h"
@@ -157,7 +158,7 @@ class Daemon {
 
  private:
   StoreOptions store_options() {
-    StoreOptions options{{}, config_.max_idle_files, depot_};
+    StoreOptions options{{}, config_.max_idle_files, depot_, open_gpus(config_)};
     auto files =
         std::make_unique<FileSource>(config_.on_demand ? Roots::everything() : roots_of(config_));
     if (!config_.on_demand) files_ = files.get();
@@ -174,16 +175,21 @@ class Daemon {
     std::vector<Deposited> files = depot_->collect(std::move(from_systemd));
     const std::size_t dropped = service_.inheritance().adopt(std::move(files));
     service_.pins().configure(config_.pins);
-    const CacheCounts counts = service_.store().cache.counts();
+    const Cache& cache = service_.store().cache;
+    const CacheCounts counts = cache.counts();
     has_inherited_ = counts.adoptions > 0;
     if (has_inherited_) {
+      std::uint64_t bytes = counts.bytes;
+      for (const auto& gpu : cache.gpus()) bytes += cache.counts(gpu.get()).bytes;
       log(Level::info, fmt::format("adopted {} segments, {}", with_commas(counts.adoptions),
-                                   human_bytes(counts.bytes)));
+                                   human_bytes(bytes)));
     }
     if (dropped > 0) {
-      log(Level::warn, fmt::format("dropped {} of the kept files: they are damaged, of an unknown "
-                                   "version, or past the limit on descriptors",
-                                   with_commas(dropped)));
+      log(Level::warn,
+          fmt::format(
+              "dropped {} of the kept files: they are damaged, of an unknown "
+              "version, on a GPU that --gpu does not name, or past the limit on descriptors",
+              with_commas(dropped)));
     }
   }
 

@@ -98,8 +98,12 @@ class ServiceMetrics final : public prometheus::Collectable {
       std::ranges::move(checkpoint_metrics(service_, named_), std::back_inserter(families));
     for (const Stat& stat : service_.stats()) {
       const auto type = stat.name.ends_with("_total") ? Counter : Gauge;
-      families.push_back({"tensord_" + stat.name, std::string(stat.help), type, {}});
-      add(families.back(), stat.value, {});
+      const std::string name = (stat.gpu != nullptr ? "tensord_gpu_" : "tensord_") + stat.name;
+      auto family = std::ranges::find(families, name, &MetricFamily::name);
+      if (family == families.end())
+        family = families.insert(family, {name, std::string(stat.help), type, {}});
+      ClientMetric& metric = add(*family, stat.value, {});
+      if (stat.gpu != nullptr) metric.label.push_back({"gpu", stat.gpu->uuid()});
     }
     return families;
   }

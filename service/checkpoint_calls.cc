@@ -17,6 +17,7 @@ v1::OpenReply describe(const Call& call, const Opened& opened) {
   reply.set_format(snapshot.index().format());
   reply.set_tensors(snapshot.index().size());
   reply.set_skipped(snapshot.index().contents().skipped.size());
+  reply.set_has_gpus(call.caller.shares_memory && !call.cache().gpus().empty());
   for (const auto& file : snapshot.files()) {
     auto& added = *reply.add_files();
     added.set_path(as_utf8(file->path()));

@@ -55,7 +55,8 @@ void get_stats(Call& call, const v1::Empty& /*request*/) {
   v1::StatsReply reply;
   for (const Stat& stat : call.service.stats()) {
     auto& added = *reply.add_stats();
-    added.set_name(stat.name);
+    added.set_name(stat.gpu != nullptr ? fmt::format("gpu{}_{}", stat.gpu->number(), stat.name)
+                                       : stat.name);
     added.set_value(stat.value);
   }
   call.finish(reply);

@@ -38,15 +38,19 @@ int Headers::number_of(const Place& place) {
   for (int number = message_.segments_size(); number-- > 0;) {
     if (message_.segments(number).id() == id) return number;
   }
-  if (descriptors_.size() == kMaxDescriptors || !reservation_.try_grow(descriptors_amount(1))) {
+  const bool is_on_gpu = segment != nullptr && segment->gpu() != nullptr;
+  const std::size_t count = is_on_gpu ? 2 : 1;
+  if (descriptors_.size() + count > kMaxDescriptors ||
+      !reservation_.try_grow(descriptors_amount(count))) {
     if (!descriptors_.empty()) send({}, false);
-    reservation_.grow(descriptors_amount(1));
+    reservation_.grow(descriptors_amount(count));
   }
   auto& added = *message_.add_segments();
   added.set_id(id);
   added.set_size(segment != nullptr ? segment->size() : place.file->bytes().size());
   descriptors_.push_back(segment != nullptr ? lend(segment->file(), call_.caller.id)
                                             : place.file->descriptor().reopen());
+  if (is_on_gpu) descriptors_.push_back(segment->gpu_memory().duplicate());
   return message_.segments_size() - 1;
 }
 

@@ -17,6 +17,10 @@ class Headers {
   /// Tells a caller who expects places that it gets bytes.
   void mark_as_bytes() { message_.set_has_bytes(true); }
 
+  /// The two answers to a caller who asks for a GPU.
+  void mark_as_on_gpu() { message_.set_is_on_gpu(true); }
+  void decline(const std::string& reason) { message_.set_declined(reason); }
+
   void add_skipped(const Index& index, const Filter& filter);
 
   /// Sends the headers gathered so far, with `data`.

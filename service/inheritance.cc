@@ -25,15 +25,31 @@ std::optional<Error> attempt(const std::function<void()>& action) try {
 std::size_t Inheritance::adopt(std::vector<Deposited> files) {
   std::size_t dropped = 0;
   std::optional<Label> names;
-  const auto take = [&](Deposited file) {
-    std::optional<Label> label = read_label(file.file);
-    switch (label ? label->kind : Label::Kind{}) {
-      case Label::Kind::segment: return store_.cache.adopt(std::move(file), *label);
-      case Label::Kind::holds:
-        return void(unconfirmed_holds_.emplace_back(std::move(file), *label));
+  std::vector<std::pair<Deposited, Label>> labelled;
+  std::map<std::string, Deposited> unlabelled;
+  for (Deposited& file : files) {
+    std::optional<Label> label;
+    attempt([&] { label = read_label(file.file); });
+    if (label) {
+      labelled.emplace_back(std::move(file), std::move(*label));
+    } else {
+      unlabelled.try_emplace(std::string(file.name), std::move(file));
+    }
+  }
+  const auto take_from_gpu = [&](Deposited file, const GpuLabel& label) {
+    auto memory = unlabelled.extract(label.memory);
+    if (!memory) fail(ErrorCode::internal, "a GPU segment lacks its memory");
+    store_.cache.adopt({std::move(memory.mapped()), std::move(file)}, label.segment,
+                       {&store_.cache.gpu(label.uuid), label.user});
+  };
+  const auto take = [&](Deposited file, Label label) {
+    switch (label.kind) {
+      case Label::Kind::segment: return store_.cache.adopt({.file = std::move(file)}, label);
+      case Label::Kind::gpu_segment: return take_from_gpu(std::move(file), GpuLabel::from(label));
+      case Label::Kind::holds: return void(unconfirmed_holds_.emplace_back(std::move(file), label));
       case Label::Kind::names:
         // A daemon that was killed may have left the earlier names too.
-        if (const auto serial = reader_of(*label).read<std::uint64_t>(); serial > serial_) {
+        if (const auto serial = reader_of(label).read<std::uint64_t>(); serial > serial_) {
           serial_ = serial;
           names = std::move(label);
           std::swap(names_, file);
@@ -42,7 +58,10 @@ std::size_t Inheritance::adopt(std::vector<Deposited> files) {
     }
     fail(ErrorCode::unsupported, "it has no label that this version knows");
   };
-  for (Deposited& file : files) dropped += attempt([&] { take(std::move(file)); }) ? 1 : 0;
+  for (auto& each : labelled) {
+    if (attempt([&] { take(std::move(each.first), std::move(each.second)); })) ++dropped;
+  }
+  dropped += unlabelled.size();
   if (names && attempt([&] { restore_names(*names); })) ++dropped;
   return dropped;
 }

@@ -106,6 +106,26 @@ void add_ledger(std::vector<Stat>& all) {
   all.push_back({"ledger_refusals_total", "Needs that could not be met", state.refusals});
 }
 
+void add_gpu(const Cache& cache, GpuMemory& memory, std::vector<Stat>& all) {
+  const CacheCounts usage = cache.counts(&memory);
+  const Census census = cache.census(kCensusPatience, &memory);
+  const auto add = [&](const char* name, std::string_view help, std::uint64_t value) {
+    all.push_back({name, help, value, &memory.gpu()});
+  };
+  try {
+    add("budget_bytes", "The most of this GPU's memory that the cache may take",
+        memory.ledger().budget());
+  } catch (const GpuError&) {
+    // A GPU that has failed must not take the other figures with it.
+  }
+  add("cached_bytes", "This GPU's memory in segments", usage.bytes);
+  add("held_bytes", "This GPU's memory that workers hold", census.held_bytes);
+  add("saved_bytes", "What a private copy for each holder would add on this GPU",
+      census.saved_bytes);
+  add("segments", "Segments on this GPU", usage.segments);
+  add("evictions_total", "Segments evicted from this GPU", usage.evictions);
+}
+
 }  // namespace
 
 Service::Service(StoreOptions options, Observer observer)
@@ -169,7 +189,7 @@ std::vector<Stock> Service::inventory() const {
 
 std::vector<Stat> Service::stats() const {
   const CacheCounts usage = store_.cache.counts();
-  const Census census = store_.cache.census(kCensusPatience);
+  const Census census = store_.cache.census(kCensusPatience, nullptr);
   std::uint64_t calls = 0;
   std::uint64_t errors = 0;
   std::uint64_t served = 0;
@@ -200,6 +220,11 @@ std::vector<Stat> Service::stats() const {
        store_.depot && store_.depot->is_reachable() ? 1U : 0U},
   };
   add_ledger(all);
+  if (!store_.cache.gpus().empty()) {
+    all.push_back(
+        {"gpu_refusals_total", "Requests to share on a GPU that were declined", gpu_refusals_});
+  }
+  for (const auto& gpu : store_.cache.gpus()) add_gpu(store_.cache, *gpu, all);
   return all;
 }
 

@@ -28,6 +28,8 @@ struct Stat {
   std::string name;
   std::string_view help;
   std::uint64_t value;
+  /// If it is about one GPU.
+  const Gpu* gpu = nullptr;
 };
 
 /// Answers the daemon's calls, whichever transport they came by. It takes a serialised request, and
@@ -49,6 +51,9 @@ class Service {
 
   /// Counters end in "_total".
   std::vector<Stat> stats() const;
+
+  /// Counts a worker that asked to share on a GPU, and was told to make its own copy.
+  void count_gpu_refusal() { ++gpu_refusals_; }
 
   /// By the name of the transport.
   std::map<std::string_view, CallCounts> call_counts() const;
@@ -75,6 +80,7 @@ class Service {
   Store store_;
   Pins pins_{store_};
   Inheritance inheritance_{store_, pins_};
+  std::atomic<std::uint64_t> gpu_refusals_ = 0;
   mutable std::mutex counts_mutex_;
   std::map<std::string_view, CallCounts> counts_;
 };

@@ -113,6 +113,36 @@ void fetch_bytes(Call& call, const Opened& opened, const std::vector<Plan>& plan
              [&](OwnedBytes buffer, bool is_last) { headers.send(std::move(buffer), is_last); });
 }
 
+void add_skipped(const Opened& opened, const v1::FetchRequest& request, Headers& headers) {
+  if (request.has_filter()) headers.add_skipped(opened.snapshot->index(), read(request.filter()));
+}
+
+void send_places(Call& call, const std::vector<Plan>& plans, const std::vector<Place>& places,
+                 Headers& headers) {
+  for (std::size_t i = 0; i < plans.size(); ++i) {
+    headers.add(plans[i].name(), plans[i].dtype, plans[i].shape(), places[i]);
+    call.served += plans[i].bytes();
+  }
+  headers.send({}, true);
+}
+
+void fetch_to_gpu(Call& call, const Opened& opened, const std::vector<Plan>& plans,
+                  const v1::FetchRequest& request, Use use, Headers& headers) {
+  std::vector<Place> places;
+  try {
+    const Home home{&call.cache().gpu(request.gpu()), call.caller.user};
+    places = share_on_gpu(opened.snapshot, call.cache(), plans, use, call.monitor(), home,
+                          !request.only_if_there());
+  } catch (const GpuError& error) {
+    if (!request.only_if_there()) call.service.count_gpu_refusal();
+    headers.decline(as_utf8(error.what()));
+    return headers.send({}, true);
+  }
+  headers.mark_as_on_gpu();
+  add_skipped(opened, request, headers);
+  send_places(call, plans, places, headers);
+}
+
 }  // namespace
 
 void get(Call& call, const v1::GetRequest& request) {
@@ -136,21 +166,18 @@ void fetch(Call& call, const v1::FetchRequest& request) {
   const Opened opened = call.open(request);
   std::vector<Plan> plans = plans_of(call, opened, request);
   Headers headers(call, opened.snapshot->version());
-  if (request.has_filter()) headers.add_skipped(opened.snapshot->index(), read(request.filter()));
   const Use use = use_of(request.use(), plans);
-  if (request.stream() || !call.caller.shares_memory) {
-    return fetch_bytes(call, opened, plans, request, use, headers);
-  }
+  const bool is_mapped = call.caller.shares_memory && !request.stream();
+  if (is_mapped && !request.gpu().empty())
+    return fetch_to_gpu(call, opened, plans, request, use, headers);
+  add_skipped(opened, request, headers);
+  if (!is_mapped) return fetch_bytes(call, opened, plans, request, use, headers);
   if (request.takes_bytes() && are_small_slices(plans)) {
     headers.mark_as_bytes();
     return fetch_bytes(call, opened, plans, request, Use::lookup, headers);
   }
-  std::vector<Place> places = share(opened.snapshot, call.cache(), plans, use, call.monitor());
-  for (std::size_t i = 0; i < plans.size(); ++i) {
-    headers.add(plans[i].name(), plans[i].dtype, plans[i].shape(), places[i]);
-    call.served += plans[i].bytes();
-  }
-  headers.send({}, true);
+  send_places(call, plans, share(opened.snapshot, call.cache(), plans, use, call.monitor()),
+              headers);
 }
 
 void digest(Call& call, const v1::DigestRequest& request) {

@@ -186,6 +186,8 @@ class Parser {
   void add_commands() {
     run_ = &add("run", nullptr, "Run a command whose Python processes share their models' weights",
                 "run -- gunicorn --workers 8 app:app");
+    run_->add_flag("--share-gpu", arguments_.share_gpu,
+                   "Share weights on GPUs too, read-only (experimental)");
     run_->prefix_command()->fallthrough(false);
 
     add("files", list_files, "Show the versions that are open or in the cache", "files");

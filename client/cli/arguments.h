@@ -31,6 +31,7 @@ struct Arguments {
   bool raw = false;
   /// Set for "run" alone, which has no `command`: the program and its arguments.
   std::vector<std::string> program;
+  bool share_gpu = false;
 };
 
 /// Exits after --help, --version or wrong usage.

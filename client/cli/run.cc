@@ -76,8 +76,9 @@ bool answers(const ConnectOptions& options) try {
 
 /// Starts a daemon that belongs to no terminal, and is no child of the command. Returns a pipe that
 /// hangs up when it has exited.
-Fd spawn_daemon(const fs::path& socket, const fs::path& log) {
-  const std::vector<std::string> words{own_folder() / "tensord", "--on-demand", "--socket", socket};
+Fd spawn_daemon(const fs::path& socket, const fs::path& log, bool with_gpus) {
+  std::vector<std::string> words{own_folder() / "tensord", "--on-demand", "--socket", socket};
+  if (with_gpus) words.emplace_back("--gpu=all");
   const Fd nothing(open("/dev/null", O_RDONLY | O_CLOEXEC), "cannot open /dev/null");
   const Fd output(open(log.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_APPEND | O_CLOEXEC, 0600),
                   "cannot create " + quote(log.native()));
@@ -93,6 +94,7 @@ Fd spawn_daemon(const fs::path& socket, const fs::path& log) {
     dup2(kept.get(), STDOUT_FILENO);
     dup2(output.get(), STDERR_FILENO);
     closefrom(STDERR_FILENO + 1);
+    unsetenv("CUDA_VISIBLE_DEVICES");  // The next command may be given other GPUs.
     execute(words);
   }
   waitpid(child, nullptr, 0);
@@ -100,7 +102,7 @@ Fd spawn_daemon(const fs::path& socket, const fs::path& log) {
 }
 
 /// Returns a tether to this user's daemon on demand, which it starts if need be.
-Fd reach_own_daemon() {
+Fd reach_own_daemon(bool with_gpus) {
   const fs::path socket = claim_socket_folder(on_demand_sockets());
   const fs::path log = fs::path(socket).replace_extension("log");
   const ConnectOptions options{"unix:" + socket.native(), 0ms};
@@ -116,12 +118,12 @@ Fd reach_own_daemon() {
     pollfd exit{daemon.get(), 0, 0};
     if (daemon && poll(&exit, 1, 5) == 0) continue;
     if (daemon) std::this_thread::sleep_for(200ms);
-    daemon = daemon ? Fd() : spawn_daemon(socket, log);
+    daemon = daemon ? Fd() : spawn_daemon(socket, log, with_gpus);
   }
   fail(ErrorCode::unavailable, "cannot start a daemon: {}", printable(trim(read_file(log))));
 }
 
-Fd reach_daemon(const ConnectOptions& options) {
+Fd reach_daemon(const ConnectOptions& options, bool with_gpus) {
   Fd kept;
   for (const fs::path& socket : on_demand_sockets()) {
     if (!kept && socket.native().size() < sizeof(sockaddr_un::sun_path)) kept = tether(socket);
@@ -132,7 +134,7 @@ Fd reach_daemon(const ConnectOptions& options) {
                quote(named));
   }
   try {
-    return reach_own_daemon();
+    return reach_own_daemon(with_gpus);
   } catch (const Error& failure) {
     fmt::print(stderr, "tensorctl: {}\n", failure.what());
     return {};  // The command still runs, with weights of its own.
@@ -149,8 +151,9 @@ void run_patched(const Arguments& arguments) {
   set_variable("TENSORD_TLS_CERT", options.tls_cert);
   set_variable("TENSORD_TLS_KEY", options.tls_key);
   if (options.wait) set_variable("TENSORD_WAIT", fmt::format("{}", *options.wait / 1.0s));
+  if (arguments.share_gpu) set_variable("TENSORD_SHARE_GPU", "1");
   put_patch_on_path();
-  const Fd kept = reach_daemon(options);
+  const Fd kept = reach_daemon(options, arguments.share_gpu);
   execute(arguments.program);
 }
 

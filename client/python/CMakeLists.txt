@@ -1,9 +1,11 @@
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+  ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(tensord_python NB_DOMAIN tensord NB_SUPPRESS_WARNINGS
+# STABLE_ABI takes effect in a wheel for Python 3.12 or later.
+nanobind_add_module(tensord_python STABLE_ABI NB_DOMAIN tensord NB_SUPPRESS_WARNINGS
   native/call.cc
   native/framework.cc
   native/module.cc)

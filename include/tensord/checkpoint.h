@@ -70,6 +70,9 @@ class TENSORD_API Checkpoint {
   const std::string& format() const;
   const std::vector<SourceFile>& files() const;
 
+  /// Whether the daemon could share tensors on a GPU with this process, when this was opened.
+  bool has_gpus() const;
+
   /// Each of these is fetched on first use, and kept. Tensors are in the checkpoint's own order.
   const std::vector<std::string>& names(const CallOptions& call = {}) const;
   const std::vector<TensorInfo>& tensors(const CallOptions& call = {}) const;

@@ -42,6 +42,17 @@ struct OpenOptions {
   std::string variant{};
 };
 
+/// Where tensors are wanted. On a GPU, they are in the daemon's memory only with `read_only`. Any
+/// other is a private copy, which is made from the daemon's if that has one there.
+struct Device {
+  /// "cuda:N", where N is this process's own number for a GPU. Empty, or "cpu", for main memory.
+  std::string name{};
+  /// With `read_only`: share only what the daemon has there already.
+  bool only_if_there = false;
+  /// With `read_only`: is told the reason before a private copy is made after all. It may throw.
+  std::function<void(const std::string& reason)> on_private{};
+};
+
 struct GetOptions {
   /// f32, f16 or bf16. By default, the stored dtype.
   std::optional<DType> dtype{};
@@ -56,6 +67,7 @@ struct GetOptions {
   CallOptions call{};
   /// As in Request.
   bool scaled = true;
+  Device device{};
 };
 
 /// An entry that is no dense numeric tensor, or that cannot be read.
@@ -73,6 +85,7 @@ struct BatchOptions {
   /// Is called with the entries that match the filter but cannot be served, if there are any.
   /// Without it, a line on standard error names them.
   SkippedCallback on_skipped{};
+  Device device{};
 };
 
 using ProgressCallback = std::function<void(std::uint64_t done_bytes, std::uint64_t total_bytes)>;

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -46,7 +47,7 @@ constexpr DType dtype_of() {
 class TENSORD_API Tensor {
  public:
   Tensor(std::string name, DType dtype, Shape shape, std::shared_ptr<std::byte> data,
-         bool read_only = false);
+         bool read_only = false, std::optional<int> gpu = std::nullopt);
 
   /// In private memory, which is committed only as it is written.
   static Tensor zeros(std::string name, DType dtype, Shape shape);
@@ -57,7 +58,17 @@ class TENSORD_API Tensor {
   std::int64_t size() const { return size_; }
   bool read_only() const { return read_only_; }
 
-  std::span<const std::byte> bytes() const { return {data_.get(), byte_size(dtype_, size_)}; }
+  /// This process's number for the GPU that it lies on, if it does.
+  std::optional<int> gpu() const { return gpu_; }
+
+  /// Its address, in main memory or on its GPU. Do not write through that of a read-only tensor.
+  void* data() const { return data_.get(); }
+
+  /// This and the three below throw for a tensor on a GPU.
+  std::span<const std::byte> bytes() const {
+    if (gpu_) refuse_gpu();
+    return {data_.get(), byte_size(dtype_, size_)};
+  }
 
   /// Throws if the tensor is read-only.
   std::span<std::byte> mutable_bytes();
@@ -66,7 +77,7 @@ class TENSORD_API Tensor {
   template <typename T>
   std::span<const T> span() const {
     require(dtype_of<T>());
-    return {reinterpret_cast<const T*>(data_.get()), static_cast<std::size_t>(size_)};
+    return {reinterpret_cast<const T*>(bytes().data()), static_cast<std::size_t>(size_)};
   }
 
   template <typename T>
@@ -77,6 +88,7 @@ class TENSORD_API Tensor {
 
  private:
   void require(DType dtype) const;
+  [[noreturn]] void refuse_gpu() const;
 
   std::string name_;
   Shape shape_;
@@ -84,6 +96,7 @@ class TENSORD_API Tensor {
   std::int64_t size_;
   DType dtype_;
   bool read_only_;
+  std::optional<int> gpu_;
 };
 
 /// How many of these bytes of this process lie in a daemon's memory, or in a file that one serves

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/stat.h>
 
 #include <sstream>
 
@@ -108,7 +109,8 @@ std::vector<Deposited> RemoteDepot::collect(std::vector<NamedFile> handed) {
 Deposited RemoteDepot::enter(const std::string& name, Fd file, bool is_stored) {
   entries_[name] = {file.get(), is_stored};
   return {std::move(file),
-          {nullptr, [self = shared_from_this(), name](void* /*none*/) { self->withdraw(name); }}};
+          {nullptr, [self = shared_from_this(), name](void* /*none*/) { self->withdraw(name); }},
+          name};
 }
 
 bool RemoteDepot::send(const std::string& notice, int file) try {
@@ -137,7 +139,11 @@ void RemoteDepot::withdraw(const std::string& name) {
   if (!send(std::string(keeper::kRemove) + name)) return void(unwanted_.insert(name));
   // The ledger lends this memory again at once, so it must be free by then.
   std::array<int, 2> ends{};
-  if (lseek(entry.descriptor, 0, SEEK_END) < 1 << 20 || pipe2(ends.data(), O_CLOEXEC) != 0) return;
+  struct stat status {};
+  // A GPU's memory is a device, which tells no size.
+  const bool is_small =
+      fstat(entry.descriptor, &status) == 0 && S_ISREG(status.st_mode) && status.st_size < 1 << 20;
+  if (is_small || pipe2(ends.data(), O_CLOEXEC) != 0) return;
   const Fd ours(ends[0]);
   if (!send(std::string(keeper::kBarrier), Fd(ends[1]).get())) return;
   lock.unlock();

@@ -2,7 +2,8 @@
 
 #include <deque>
 
-#include "store/cache/segment_writer.h"
+#include "store/cache/gpu_writer.h"
+#include "store/cache/host_writer.h"
 #include "store/plan/pieces.h"
 
 namespace tensord {
@@ -32,8 +33,14 @@ class SegmentTarget final : public Target {
   bool claim() override {
     const auto segment = pending();
     is_ours_ = segment && segment->claim();
-    if (is_ours_) writer_.emplace(segment->size());
-    return is_ours_;
+    if (!is_ours_) return false;
+    if (GpuMemory* gpu = segment->gpu()) {
+      writer_ = std::make_unique<GpuWriter>(*gpu, segment->size());
+      segment->reservation().note_written(segment->size());  // A GPU gives it all at once.
+    } else {
+      writer_ = std::make_unique<HostWriter>(segment->size());
+    }
+    return true;
   }
 
   void write(Parts piece, const Fill& fill) override {
@@ -41,28 +48,27 @@ class SegmentTarget final : public Target {
     const std::uint64_t bytes = end_offset(piece) - piece[0].offset;
     const Reservation for_piece(
         Expense::buffers,
-        bytes_amount(scratch_bytes(piece) + (writer_->writes_in_place() ? 0 : bytes)));
+        bytes_amount(scratch_bytes(piece) + (writer_->needs_buffer(bytes) ? bytes : 0)));
     writer_->write(piece, fill);
     done_bytes_ += bytes;
     if (const auto segment = pending()) segment->reservation().note_written(bytes);
   }
 
   void complete() override {
-    if (const auto segment = pending()) segment->publish(finish(*segment), writer_->huge_bytes());
+    if (const auto segment = pending()) segment->publish(finish(*segment));
     writer_.reset();
   }
 
  private:
   /// It is deposited before any worker has it, or a crash could leave that worker a copy of its
   /// own.
-  Deposited finish(const Segment& segment) {
-    if (depot_ == nullptr) return {writer_->finish()};
+  Backing finish(const Segment& segment) {
+    if (depot_ == nullptr) return writer_->finish(nullptr, {});
     Description description = segment.description();
-    description.huge_bytes = writer_->huge_bytes();
     auto provenance = std::make_shared<Provenance>(*description.provenance);
     provenance->content_key = manifest_->snapshot->lasting_key();
     description.provenance = std::move(provenance);
-    return depot_->deposit(writer_->finish(to_label(description)));
+    return writer_->finish(depot_, std::move(description));
   }
 
   /// Null once the segment has been given up for a caller that has gone.
@@ -77,7 +83,7 @@ class SegmentTarget final : public Target {
   Depot* const depot_;
   std::vector<Part> parts_;
   bool is_ours_ = false;
-  std::optional<SegmentWriter> writer_;
+  std::unique_ptr<SegmentWriter> writer_;
 };
 
 }  // namespace

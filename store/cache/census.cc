@@ -28,7 +28,7 @@ Census take_census(std::vector<Residents::Sighting> segments, std::chrono::milli
   const auto until = std::chrono::steady_clock::now() + patience;
   Census census;
   std::map<Census::Version*, Sample> samples;
-  for (const auto& [weak, is_retired] : segments) {
+  for (const auto& [weak, is_retired, gpu] : segments) {
     // A worker's get is more urgent, if it waits for this core.
     std::this_thread::yield();
     poll_sometimes();

@@ -32,6 +32,24 @@ Label to_label(const Description& description) {
   return {Label::Kind::segment, std::move(out.bytes), description.size};
 }
 
+Label GpuLabel::to_label() const {
+  Writer out;
+  out.sequence(uuid)
+      .plain(user)
+      .sequence(memory)
+      .sequence(segment.text)
+      .plain(segment.content_bytes);
+  return {Label::Kind::gpu_segment, std::move(out.bytes)};
+}
+
+GpuLabel GpuLabel::from(const Label& label) {
+  Cursor in(std::as_bytes(std::span(label.text)), "a GPU segment's description");
+  return {in.string(),
+          in.read<uid_t>(),
+          in.string(),
+          {Label::Kind::segment, in.string(), in.read<std::uint64_t>()}};
+}
+
 Description from_label(const Label& label) {
   Cursor in(std::as_bytes(std::span(label.text)), "a segment's description");
   Description description{in.read<std::uint32_t>(), in.read<std::uint64_t>(), label.content_bytes,

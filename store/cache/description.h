@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "store/cache/gpu_memory.h"
 #include "store/os/depot.h"
 #include "store/plan/fill.h"
 #include "store/source/snapshot.h"
@@ -56,11 +57,25 @@ struct Description {
   /// One of each for a result.
   std::vector<ResultKey> keys{};
   std::vector<Extent> extents{};
+  Home home{};
 };
 
 Label to_label(const Description& description);
 
 /// Throws if the label does not describe a segment of its file's size.
 Description from_label(const Label& label);
+
+/// A GPU's memory can have no label. An empty memory file beside it has this one, and the holds.
+struct GpuLabel {
+  static GpuLabel from(const Label& label);
+  Label to_label() const;
+
+  std::string uuid;
+  uid_t user;
+  /// The depot's name for the descriptor of the memory.
+  std::string memory;
+  /// The label that the segment would have in main memory.
+  Label segment;
+};
 
 }  // namespace tensord

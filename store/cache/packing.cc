@@ -6,7 +6,7 @@
 namespace tensord {
 
 Packing pack(const std::shared_ptr<const Snapshot>& snapshot, std::vector<Plan> plans,
-             std::uint64_t segment_bytes) {
+             std::uint64_t segment_bytes, Home home) {
   const auto place = [&](const Plan& plan) { return snapshot->index().place(plan.number); };
   if (!std::ranges::is_sorted(plans, {}, place)) std::ranges::stable_sort(plans, {}, place);
   Packing packing;
@@ -23,8 +23,8 @@ Packing pack(const std::shared_ptr<const Snapshot>& snapshot, std::vector<Plan> 
     if (!seen.insert(ResultKey::of(plan)).second) continue;
     std::unique_ptr<Manifest>& open = plan.bytes() <= kSmallResultBytes ? small : large;
     if (open && open->end + plan.bytes() > segment_bytes) close_both();
-    if (!open) open = std::make_unique<Manifest>(Manifest{snapshot});
-    open->offsets.push_back(round_up(open->end, kTensorAlignment));
+    if (!open) open = std::make_unique<Manifest>(Manifest{snapshot, home});
+    open->offsets.push_back(round_up(open->end, home.alignment()));
     open->end = open->offsets.back() + plan.bytes();
     open->plans.push_back(std::move(plan));
   }

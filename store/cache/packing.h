@@ -27,7 +27,7 @@ inline constexpr std::uint64_t kSmallResultBytes = 64 << 10;
 /// A worker may keep the small results and drop the rest. So those that lie among one segment's
 /// large results get a segment of their own, which follows it and is read from the same pages.
 Packing pack(const std::shared_ptr<const Snapshot>& snapshot, std::vector<Plan> plans,
-             std::uint64_t segment_bytes);
+             std::uint64_t segment_bytes, Home home);
 
 /// `plan`, which is of a whole tensor, and up to `room` bytes of the small tensors next to it in
 /// its file. They stop at one that `is_cached`.

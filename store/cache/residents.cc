@@ -21,9 +21,13 @@ struct Residents::Results {
     bool is_asked_for = false;
   };
 
+  struct Table {
+    boost::unordered_flat_map<ResultKey, Slot> slots{};
+    std::uint64_t single_bytes = 0;
+  };
+
   std::size_t segments = 0;
-  boost::unordered_flat_map<ResultKey, Slot> slots{};
-  std::uint64_t single_bytes = 0;
+  std::map<Home, Table> by_home{};
 };
 
 struct Residents::Resident {
@@ -83,14 +87,14 @@ std::shared_ptr<Segment> Residents::use(std::uint64_t id) {
   return found == by_id_.end() ? nullptr : use(found->second);
 }
 
-void Residents::find(const std::string& version, std::span<const Plan* const> plans, Use use,
-                     std::span<Placement> placements) {
+void Residents::find(const std::string& version, Home home, std::span<const Plan* const> plans,
+                     Use use, std::span<Placement> placements) {
   for (std::size_t first = 0; first < plans.size(); first += kResultsAtOnce) {
     if (first > 0) poll_thread();
     const Lock lock(mutex_);
     const auto known = results_.find(version);
     if (known == results_.end()) return;
-    Results& results = *known->second.lock();
+    Results::Table& results = known->second.lock()->by_home[home];
     for (std::size_t i = first; i < std::min(first + kResultsAtOnce, plans.size()); ++i) {
       if (placements[i].segment) continue;
       const Plan& plan = *plans[i];
@@ -98,7 +102,7 @@ void Residents::find(const std::string& version, std::span<const Plan* const> pl
       std::uint64_t within = 0;
       if (found == results.slots.end() && plan.cut && plan.flat_start()) {
         within = byte_size(plan.dtype, *plan.flat_start());
-        if (within % kTensorAlignment == 0) found = results.slots.find({plan.number, plan.dtype});
+        if (within % home.alignment() == 0) found = results.slots.find({plan.number, plan.dtype});
       }
       if (found == results.slots.end()) continue;
       Results::Slot& slot = found->second;
@@ -115,16 +119,17 @@ bool Residents::contains(const std::string& version) const {
   return results_.contains(version);
 }
 
-bool Residents::contains(const std::string& version, const Plan& plan) const {
+bool Residents::contains(const std::string& version, Home home, const Plan& plan) const {
   const Lock lock(mutex_);
   const auto known = results_.find(version);
-  return known != results_.end() && known->second.lock()->slots.contains(ResultKey::of(plan));
+  return known != results_.end() &&
+         known->second.lock()->by_home[home].slots.contains(ResultKey::of(plan));
 }
 
-std::uint64_t Residents::single_bytes(const std::string& version) const {
+std::uint64_t Residents::single_bytes(const std::string& version, Home home) const {
   const Lock lock(mutex_);
   const auto known = results_.find(version);
-  return known == results_.end() ? 0 : known->second.lock()->single_bytes;
+  return known == results_.end() ? 0 : known->second.lock()->by_home[home].single_bytes;
 }
 
 std::shared_ptr<Segment> Residents::add(const std::shared_ptr<Segment>& segment,
@@ -142,12 +147,13 @@ std::shared_ptr<Segment> Residents::add(const std::shared_ptr<Segment>& segment,
   const auto resident = others_.insert(
       others_.end(), {segment, std::move(uses), results, std::move(tables), table_bytes});
   by_id_.emplace(segment->id(), resident);
+  auto& slots = results->by_home[description.home].slots;
   for (std::size_t i = 0; i < description.keys.size(); ++i) {
-    results->slots.emplace(description.keys[i],
-                           Results::Slot{resident, description.extents[i].begin});
+    slots.emplace(description.keys[i], Results::Slot{resident, description.extents[i].begin});
   }
-  ++totals_.segments;
-  totals_.bytes += segment->size();
+  Totals& totals = totals_[segment->gpu()];
+  ++totals.segments;
+  totals.bytes += segment->size();
   return use(resident);
 }
 
@@ -162,15 +168,16 @@ bool Residents::remove_if(std::uint64_t id, const Choice& choice) {
     results_.erase(resident.version());
     retired_.erase(resident.version());
   } else {
+    auto& slots = results.by_home[resident.segment->description().home].slots;
     for (const ResultKey& key : resident.segment->description().keys) {
-      const auto slot = results.slots.find(key);
-      if (slot != results.slots.end() && &*slot->second.resident == &resident)
-        results.slots.erase(slot);
+      const auto slot = slots.find(key);
+      if (slot != slots.end() && &*slot->second.resident == &resident) slots.erase(slot);
     }
   }
-  --totals_.segments;
-  totals_.bytes -= resident.segment->size();
-  totals_.evictions += resident.segment->state() == Segment::State::ready ? 1 : 0;
+  Totals& totals = totals_[resident.segment->gpu()];
+  --totals.segments;
+  totals.bytes -= resident.segment->size();
+  totals.evictions += resident.segment->state() == Segment::State::ready ? 1 : 0;
   removed.splice(removed.end(), resident.seen == Resident::Seen::held ? held_ : others_,
                  found->second);
   by_id_.erase(found);
@@ -259,13 +266,14 @@ Amount Residents::evict(Amount wanted, bool is_trial, const Choice& choice) {
   return freed;
 }
 
-Amount Residents::evict(Amount wanted, bool is_trial) {
+Amount Residents::evict(const GpuMemory* gpu, Amount wanted, bool is_trial) {
   Amount freed;
   // Any segment frees a descriptor, and a small one is the quickest to build again.
   if (!is_trial && wanted.bytes <= 0) {
     freed = evict(wanted, false, [](const Resident& r) { return r.segment->size() <= kHugePage; });
   }
-  return freed + evict(wanted - freed, is_trial, [](const Resident& /*any*/) { return true; });
+  return freed + evict(wanted - freed, is_trial,
+                       [&](const Resident& r) { return r.segment->gpu() == gpu; });
 }
 
 std::uint64_t Residents::evict(const std::string& version) {
@@ -294,19 +302,21 @@ void Residents::tidy() {
 
 std::vector<Residents::Sighting> Residents::sightings() const {
   std::vector<Sighting> all;
-  all.reserve(totals().segments);
+  all.reserve(totals(nullptr).segments);
   const Lock lock(mutex_);
   for (const List* list : {&held_, &others_}) {
     for (const Resident& r : *list) {
-      all.push_back({r.segment, !retired_.empty() && retired_.contains(r.version())});
+      all.push_back(
+          {r.segment, !retired_.empty() && retired_.contains(r.version()), r.segment->gpu()});
     }
   }
   return all;
 }
 
-Residents::Totals Residents::totals() const {
+Residents::Totals Residents::totals(const GpuMemory* gpu) const {
   const Lock lock(mutex_);
-  return totals_;
+  const auto found = totals_.find(gpu);
+  return found == totals_.end() ? Totals() : found->second;
 }
 
 }  // namespace tensord

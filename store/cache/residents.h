@@ -32,6 +32,7 @@ class Residents {
   struct Sighting {
     std::weak_ptr<const Segment> segment;
     bool is_retired;
+    const GpuMemory* gpu;
   };
 
   struct Totals {
@@ -44,14 +45,14 @@ class Residents {
   ~Residents();
 
   /// Fills each empty one of `placements` whose result is here, ready or not.
-  void find(const std::string& version, std::span<const Plan* const> plans, Use use,
+  void find(const std::string& version, Home home, std::span<const Plan* const> plans, Use use,
             std::span<Placement> placements);
 
   bool contains(const std::string& version) const;
-  bool contains(const std::string& version, const Plan& plan) const;
+  bool contains(const std::string& version, Home home, const Plan& plan) const;
 
   /// The bytes of the whole tensors that were asked for one at a time.
-  std::uint64_t single_bytes(const std::string& version) const;
+  std::uint64_t single_bytes(const std::string& version, Home home) const;
 
   /// Returns a use of the segment. `tables` is for what it takes here. A result that is here
   /// already keeps its place.
@@ -63,9 +64,9 @@ class Residents {
   /// Removes the segment if it has been abandoned.
   void remove_abandoned(std::uint64_t id);
 
-  /// Evicts unused segments, from the least recently used, until they come to `wanted`. Returns
-  /// what they come to. A trial only counts.
-  Amount evict(Amount wanted, bool is_trial);
+  /// Evicts unused segments of `gpu`, or of main memory if that is null, from the least recently
+  /// used, until they come to `wanted`. Returns what they come to. A trial only counts.
+  Amount evict(const GpuMemory* gpu, Amount wanted, bool is_trial);
 
   /// Evicts the unused segments of `version` or, if that is empty, all. Returns their bytes.
   std::uint64_t evict(const std::string& version);
@@ -77,7 +78,7 @@ class Residents {
   void tidy();
 
   std::vector<Sighting> sightings() const;
-  Totals totals() const;
+  Totals totals(const GpuMemory* gpu) const;
 
  private:
   struct Results;
@@ -103,7 +104,7 @@ class Residents {
   List others_;  ///< Least recently used first.
   std::map<std::uint64_t, List::iterator> by_id_;
   std::uint64_t clock_ = 0;
-  Totals totals_;
+  std::map<const GpuMemory*, Totals> totals_;
 };
 
 }  // namespace tensord

@@ -5,6 +5,7 @@
 namespace tensord {
 
 std::uint64_t Manifest::segment_size() const {
+  if (home.gpu != nullptr) return round_up(end, home.gpu->granularity());
   // A last huge page is several times faster to fill and to map than its small pages, and is
   // worth a little waste.
   const std::uint64_t huge = round_up(end, kHugePage);
@@ -13,7 +14,7 @@ std::uint64_t Manifest::segment_size() const {
 
 Description Manifest::describe(std::shared_ptr<const Provenance> provenance) const {
   Description description{
-      .id = unique_id(), .size = segment_size(), .provenance = std::move(provenance)};
+      .id = unique_id(), .size = segment_size(), .provenance = std::move(provenance), .home = home};
   description.keys.reserve(plans.size());
   description.extents.reserve(plans.size());
   for (std::size_t i = 0; i < plans.size(); ++i) {
@@ -41,12 +42,11 @@ bool Segment::claim() {
   return std::exchange(manifest_, nullptr) != nullptr;
 }
 
-void Segment::publish(Deposited sealed, std::uint64_t huge_bytes) {
+void Segment::publish(Backing backing) {
   reservation_.note_written(size());
   const std::lock_guard lock(mutex_);
   if (state_ != State::pending) return;
-  file_ = std::move(sealed);
-  huge_bytes_ = huge_bytes;
+  backing_ = std::move(backing);
   state_ = State::ready;
   settled_.notify_all();
 }

@@ -16,6 +16,7 @@ namespace tensord {
 struct Manifest {
   /// It keeps the index that the plans point into.
   std::shared_ptr<const Snapshot> snapshot;
+  Home home{};
   std::vector<Plan> plans{};
   /// Where each plan's result goes.
   std::vector<std::uint64_t> offsets{};
@@ -26,6 +27,15 @@ struct Manifest {
 
   /// Of a new segment for it.
   Description describe(std::shared_ptr<const Provenance> provenance) const;
+};
+
+/// The descriptors of a segment that is filled.
+struct Backing {
+  /// Only on a GPU. It is the first to enter the depot, and the last to leave.
+  Deposited gpu_memory{};
+  /// A sealed memory file, which has the label and the holds and, unless on a GPU, the results.
+  Deposited file{};
+  std::uint64_t huge_bytes = 0;
 };
 
 /// Shared memory that holds some results. It is filled once, by whoever claims it, and is
@@ -41,6 +51,8 @@ class Segment {
   const Description& description() const { return description_; }
   std::uint64_t id() const { return description_.id; }
   std::uint64_t size() const { return description_.size; }
+  /// Null in main memory.
+  GpuMemory* gpu() const { return description_.home.gpu; }
   State state() const { return state_; }
   /// Where its results lie.
   const std::vector<Extent>& extents() const { return description_.extents; }
@@ -54,7 +66,7 @@ class Segment {
   /// True for the first caller alone, who must then publish or abandon the segment.
   bool claim();
   /// The first of these two counts. Anyone may abandon a segment whose builder is stuck.
-  void publish(Deposited sealed, std::uint64_t huge_bytes);
+  void publish(Backing backing);
   void abandon();
 
   Reservation& reservation() { return reservation_; }
@@ -62,16 +74,16 @@ class Segment {
   /// Waits while the segment is pending, and returns whether it is ready.
   bool wait(const Poll& poll);
 
-  /// These two need a segment that is ready.
-  const Fd& file() const { return file_.file; }
-  std::uint64_t huge_bytes() const { return huge_bytes_; }
+  /// These need a segment that is ready.
+  const Fd& file() const { return backing_.file.file; }
+  const Fd& gpu_memory() const { return backing_.gpu_memory.file; }
+  std::uint64_t huge_bytes() const { return backing_.huge_bytes; }
 
  private:
   const Description description_;
   DTypeSet dtypes_;
   Reservation reservation_;
-  Deposited file_;
-  std::uint64_t huge_bytes_ = 0;
+  Backing backing_;
 
   std::mutex mutex_;
   std::condition_variable settled_;

@@ -1,39 +1,26 @@
 #pragma once
 
-#include <atomic>
-
-#include "store/os/depot.h"
-#include "store/os/holds.h"
-#include "store/source/snapshot.h"
+#include "store/cache/segment.h"
 
 namespace tensord {
 
 /// The memory of a segment while it is written. Threads may write different pieces at once.
 class SegmentWriter {
  public:
-  explicit SegmentWriter(std::uint64_t size);
+  virtual ~SegmentWriter() = default;
 
   /// Pieces must not share a huge page, but for a block that straddles into the later piece's.
-  void write(Parts piece, const Target::Fill& fill);
+  virtual void write(Parts piece, const Target::Fill& fill) = 0;
 
-  /// Seals the memory, with `label` if there is one, and gives it up.
-  Fd finish(const std::optional<Label>& label = std::nullopt);
+  /// Whether a piece of this size is likely to pass through a buffer of its own.
+  virtual bool needs_buffer(std::uint64_t bytes) const = 0;
 
-  /// Whether pieces are likely to be written in place, and not through a buffer.
-  bool writes_in_place() const { return !mapping_.bytes().empty() && !refused_; }
+  /// Gives the memory up. With a `depot`, it is labelled with `description` and deposited there.
+  virtual Backing finish(Depot* depot, Description description) = 0;
 
-  std::uint64_t huge_bytes() const { return huge_bytes_; }
-
- private:
-  bool fault_in_huge(std::uint64_t page);
-  bool make_huge(std::uint64_t page);
-
-  Fd file_;
-  Mapping mapping_;
-  bool has_huge_faults_ = false;
-  std::atomic<std::uint64_t> huge_bytes_ = 0;
-  /// Set when the kernel will give no huge pages, so that asking again is wasted.
-  std::atomic<bool> refused_ = false;
+ protected:
+  /// Fills a buffer that has had other uses, of which the gaps between results must show nothing.
+  static void fill_buffer(Parts piece, const Target::Fill& fill, std::byte* buffer);
 };
 
 }  // namespace tensord

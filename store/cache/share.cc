@@ -51,6 +51,35 @@ std::vector<Place> share(const std::shared_ptr<const Snapshot>& snapshot, Cache&
   return places;
 }
 
+std::vector<Place> share_on_gpu(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache,
+                                const std::vector<Plan>& plans, Use use, const Monitor& monitor,
+                                Home home, bool may_build) {
+  const PollScope scope(monitor.poll);
+  snapshot->check_unchanged(whole_parts(plans));
+  std::vector<const Plan*> wanted;
+  std::uint64_t bytes = 0;
+  for (const Plan& plan : plans) {
+    if (plan.elements > 0) wanted.push_back(&plan);
+    bytes = std::min<std::uint64_t>(bytes + plan.bytes(), kBoundless);
+  }
+  try {
+    auto placements = may_build ? cache.acquire(snapshot, wanted, use, monitor, home)
+                                : cache.find(*snapshot, wanted, home, monitor.poll);
+    if (!placements) throw GpuError(ErrorCode::unsupported, "no worker has shared them on the GPU");
+    if (!may_build && !cache.make_way(*home.gpu, bytes)) {
+      throw GpuError(ErrorCode::out_of_memory, "the GPU has no room for a second copy");
+    }
+    std::vector<Place> places(plans.size());
+    for (std::size_t i = 0; i < wanted.size(); ++i) {
+      places[wanted[i] - plans.data()].placement = std::move((*placements)[i]);
+    }
+    return places;
+  } catch (const GpuError&) {
+    cache.make_way(*home.gpu, bytes);
+    throw;
+  }
+}
+
 std::uint64_t warm(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache,
                    const std::vector<Plan>& plans, const Monitor& monitor) {
   share(snapshot, cache, plans, Use::batch, monitor);

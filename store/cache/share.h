@@ -21,6 +21,13 @@ struct Place {
 std::vector<Place> share(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache,
                          const std::vector<Plan>& plans, Use use, const Monitor& monitor);
 
+/// The same on a GPU. Throws a GpuError if the worker had better upload a copy of its own, for
+/// which it has then made way. Unless it `may_build`, the results must be there already, and the
+/// worker is taken to want a copy of them.
+std::vector<Place> share_on_gpu(const std::shared_ptr<const Snapshot>& snapshot, Cache& cache,
+                                const std::vector<Plan>& plans, Use use, const Monitor& monitor,
+                                Home home, bool may_build);
+
 /// What the results take in the cache, where aliases and direct ones take nothing.
 std::uint64_t cached_size(const Snapshot& snapshot, const std::vector<Plan>& plans);
 

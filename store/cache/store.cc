@@ -7,7 +7,7 @@ namespace tensord {
 // Idle checkpoints may keep a quarter of the descriptors, at two for each file.
 Store::Store(StoreOptions options, const DescribeHolder& describe_holder)
     : depot(std::move(options.depot)),
-      cache(ledger(), describe_holder, depot.get()),
+      cache(ledger(), describe_holder, depot.get(), std::move(options.gpus)),
       catalog(
           std::move(options.sources),
           std::min<std::size_t>(options.max_idle_files, descriptor_limit() / 8),

@@ -12,6 +12,7 @@ struct StoreOptions {
   std::size_t max_idle_files = 1024;
   /// Where segments and holds go, to outlive the store. It may be null.
   std::shared_ptr<Depot> depot{};
+  Cache::Gpus gpus{};
 };
 
 /// The catalog and the cache, joined to each other and to the ledger.

@@ -14,6 +14,8 @@ namespace tensord {
 struct Deposited {
   Fd file{};
   std::shared_ptr<void> receipt{};
+  /// What the depot calls it. A file that can have no label is found by a label that has this.
+  std::string name{};
 };
 
 /// Thread-safe.
@@ -28,9 +30,14 @@ class Depot {
   virtual bool is_reachable() const = 0;
 };
 
+/// `depot` may be null.
+inline Deposited deposit(Depot* depot, Fd file) {
+  return depot != nullptr ? depot->deposit(std::move(file)) : Deposited{std::move(file)};
+}
+
 struct Label {
   /// What the text describes. A layout that changes gets a new number, and no number is used again.
-  enum class Kind : std::uint8_t { segment = 1, holds = 2, names = 3 };
+  enum class Kind : std::uint8_t { segment = 1, holds = 2, names = 3, gpu_segment = 4 };
 
   Kind kind;
   std::string text;

@@ -35,9 +35,7 @@ constexpr std::array<Terms, kExpenseNames.size()> kTerms{{
 
 /// A need up to this size is met almost to the last, so that small calls work when memory is short.
 constexpr std::int64_t kSmallBytes = 256 << 10;
-/// Segments leave a tenth of the memory to other programs, up to this.
-constexpr std::int64_t kMaxMargin = std::int64_t{8} << 30;
-/// The other kinds share out that margin or, on a large machine, the end of it.
+/// The other kinds share out the segments' margin or, on a large machine, the end of it.
 constexpr std::int64_t kMaxReserve = 512 << 20;
 /// For the standard streams, listeners, libraries, and files that are open for an instant.
 constexpr std::int64_t kUncountedDescriptors = 24;
@@ -198,7 +196,7 @@ Amount Ledger::passing() {
 
 Amount Ledger::room_for(Expense kind, bool is_small) {
   const Terms& terms = terms_of(kind);
-  const std::int64_t margin = std::min(memory_ / 10, kMaxMargin);
+  const std::int64_t margin = margin_of(memory_);
   const std::int64_t sixteenth = std::min(margin, kMaxReserve) / 16;
   const Amount left{
       kind == Expense::segments ? margin : sixteenth * (is_small ? 1 : terms.leaves_bytes),

@@ -73,6 +73,11 @@ inline Amount descriptors_amount(std::uint64_t count) {
   return {0, static_cast<std::int64_t>(count)};
 }
 
+/// What segments leave of a memory of this size to other programs: a tenth, up to 8 GiB.
+inline std::int64_t margin_of(std::uint64_t memory) {
+  return static_cast<std::int64_t>(std::min(memory / 10, std::uint64_t{8} << 30));
+}
+
 class Ledger;
 
 /// The ledger of this process. A forked child starts a new one.

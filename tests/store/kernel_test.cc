@@ -6,10 +6,13 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <random>
 #include <span>
 
 #include "store/tensor/convert.h"
+#include "store/tensor/scale.h"
+#include "store/tensor/transpose.h"
 
 namespace tensord::test {
 namespace {
@@ -127,6 +130,10 @@ TEST_CASE("the 8-bit and 4-bit floats widen to their published values") {
     const auto e4m3 = all(DType::f8_e4m3);
     CHECK((e4m3[1] == 0x1p-9F && e4m3[0x38] == 1 && e4m3[0x7e] == 448 && e4m3[0xfe] == -448));
     CHECK((std::isnan(e4m3[0x7f]) && std::isnan(e4m3[0xff]) && same(e4m3[0x80], -0.0F)));
+    for (int bits = 0; bits < 0x78; ++bits) {
+      CHECK((e4m3[bits] == Ieee{DType::f8_e4m3, 4, 3}.value(bits) &&
+             same(e4m3[bits + 128], -e4m3[bits])));
+    }
     const auto e4m3fnuz = all(DType::f8_e4m3fnuz);
     CHECK((e4m3fnuz[1] == 0x1p-10F && e4m3fnuz[0x7f] == 240 && std::isnan(e4m3fnuz[0x80])));
     const auto e5m2fnuz = all(DType::f8_e5m2fnuz);
@@ -138,6 +145,49 @@ TEST_CASE("the 8-bit and 4-bit floats widen to their published values") {
     CHECK(cast<float>(DType::f4, nibbles, DType::f32, 8) ==
           std::vector<float>{0, 0.5, 1, 1.5, 2, 3, 4, -6});
   });
+}
+
+TEST_CASE("every packed code gives its level") {
+  std::vector<std::uint8_t> bytes(256 + 5);
+  std::iota(bytes.begin(), bytes.end(), 0);
+  for (const auto& kind : {std::pair(2, false), {4, false}, {4, true}, {8, false}}) {
+    const int bits = kind.first;
+    std::vector<float> levels(1 << bits);
+    std::iota(levels.begin(), levels.end(), -2.5F);
+    std::vector<float> wanted;
+    for (const std::uint8_t byte : bytes) {
+      for (int at = 0; at < 8; at += bits)
+        wanted.push_back(levels[(byte >> (kind.second ? 4 - at : at)) % levels.size()]);
+    }
+    on_every_target([&] {
+      std::vector<float> got(wanted.size());
+      look_up(std::as_bytes(std::span(bytes)), levels, kind.second, got.data());
+      CHECK((got == wanted));
+    });
+  }
+}
+
+TEST_CASE("a matrix of any size is transposed, and nothing beside it is written") {
+  std::mt19937 random(3);
+  const auto check = [&]<typename T>(T /*type*/) {
+    const std::int64_t rows = 1 + random() % 300;
+    const std::int64_t columns = 1 + random() % 40;
+    std::vector<T> in(rows * (columns + 3));
+    std::iota(in.begin(), in.end(), 1);
+    std::vector<T> wanted(columns * (rows + 5));
+    for (std::int64_t i = 0; i < rows * columns; ++i) {
+      wanted[i % columns * (rows + 5) + i / columns] =
+          in[i / columns * (columns + 3) + i % columns];
+    }
+    on_every_target([&] {
+      std::vector<T> got(wanted.size());
+      transpose(sizeof(T), reinterpret_cast<std::byte*>(in.data()), rows, columns + 3, columns,
+                reinterpret_cast<std::byte*>(got.data()), rows + 5);
+      CHECK((got == wanted));
+    });
+  };
+  for (int round = 0; round < 40; ++round)
+    round % 2 == 0 ? check(std::uint16_t{}) : check(std::uint32_t{});
 }
 
 TEST_CASE("integers, bools and doubles cast as the language casts them") {

@@ -39,9 +39,10 @@ Tensor as_integers(Tensor tensor, DType dtype = DType::u8) {
     }
     shape.back() = static_cast<std::int64_t>(byte_size(owner->dtype(), shape.back()));
   }
-  return {owner->name(), dtype, std::move(shape),
-          std::shared_ptr<std::byte>(owner, const_cast<std::byte*>(owner->bytes().data())),
-          owner->read_only()};
+  return {
+      owner->name(),      dtype,
+      std::move(shape),   std::shared_ptr<std::byte>(owner, static_cast<std::byte*>(owner->data())),
+      owner->read_only(), owner->gpu()};
 }
 
 int get_buffer(PyObject* self, Py_buffer* view, int flags) {
@@ -65,7 +66,7 @@ nb::tuple to_tuple(const Shape& shape) {
   auto tuple = nb::steal<nb::tuple>(PyTuple_New(std::ssize(shape)));
   if (!tuple.is_valid()) throw nb::python_error();
   for (std::size_t i = 0; i < shape.size(); ++i) {
-    PyTuple_SET_ITEM(tuple.ptr(), i, nb::int_(shape[i]).release().ptr());
+    PyTuple_SetItem(tuple.ptr(), static_cast<Py_ssize_t>(i), nb::int_(shape[i]).release().ptr());
   }
   return tuple;
 }

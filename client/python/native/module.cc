@@ -27,6 +27,19 @@ using DTypeName = std::optional<std::string_view>;
 /// tensord.Shard, which is a named tuple.
 using ShardTuple = std::tuple<std::int64_t, std::int64_t, std::int64_t, std::int64_t, Shape>;
 
+/// Python makes private copies on a GPU itself, so that they are in PyTorch's own allocator.
+struct NotShared : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+/// A GPU's name, and Device::only_if_there.
+using GpuTuple = std::optional<std::pair<std::string, bool>>;
+
+Device to_device(const GpuTuple& gpu) {
+  if (!gpu) return {};
+  return {gpu->first, gpu->second, [](const std::string& reason) { throw NotShared(reason); }};
+}
+
 std::optional<DType> to_dtype(DTypeName name) {
   return name ? std::optional(parse_dtype(*name)) : std::nullopt;
 }
@@ -134,11 +147,12 @@ Checkpoint open(const Client& client, Timeout timeout, const nb::bytes& checkpoi
 nb::object get(const Checkpoint& checkpoint, Timeout timeout, const Framework& framework,
                const Wanted& wanted, DTypeName dtype, std::string_view slice,
                const std::optional<ShardTuple>& shard, bool read_only, const std::string& version,
-               bool scaled) {
+               bool scaled, const GpuTuple& gpu) {
   return framework.array(call(timeout, [&](const CallOptions& options) {
     const Request request = to_request(wanted);
     const GetOptions how{
-        to_dtype(dtype), parse_slice(slice), to_shard(shard), read_only, version, options, scaled};
+        to_dtype(dtype), parse_slice(slice), to_shard(shard), read_only, version, options,
+        scaled,          to_device(gpu)};
     return request.derived ? checkpoint.get(*request.derived, how)
                            : checkpoint.get(request.name, how);
   }));
@@ -147,7 +161,7 @@ nb::object get(const Checkpoint& checkpoint, Timeout timeout, const Framework& f
 nb::list get_many(const Checkpoint& checkpoint, Timeout timeout, const Framework& framework,
                   const std::vector<std::tuple<Wanted, std::optional<std::string>, std::string,
                                                std::optional<ShardTuple>, bool>>& wanted,
-                  bool read_only) {
+                  bool read_only, const GpuTuple& gpu) {
   std::vector<Request> requests;
   requests.reserve(wanted.size());
   for (const auto& [tensor, dtype, slice, shard, scaled] : wanted) {
@@ -158,7 +172,7 @@ nb::list get_many(const Checkpoint& checkpoint, Timeout timeout, const Framework
     request.scaled = scaled;
   }
   return framework.list(call(timeout, [&](const CallOptions& options) {
-    return checkpoint.get_many(requests, {read_only, options});
+    return checkpoint.get_many(requests, {read_only, options, {}, to_device(gpu)});
   }));
 }
 
@@ -184,13 +198,13 @@ nb::dict get_small(const Checkpoint& checkpoint, Timeout timeout, const Framewor
 
 /// The arrays, and a sentence about what was left out, which is empty if nothing was.
 nb::tuple load(const Checkpoint& checkpoint, Timeout timeout, const Framework& framework,
-               const Filter& filter, bool read_only) {
+               const Filter& filter, bool read_only, const GpuTuple& gpu) {
   std::string left_out;
   const auto note = [&](const std::vector<Skipped>& skipped) {
     left_out = describe_skipped(checkpoint.path(), skipped);
   };
   const nb::dict arrays = framework.dict(call(timeout, [&](const CallOptions& options) {
-    return checkpoint.load(filter, {read_only, options, note});
+    return checkpoint.load(filter, {read_only, options, note, to_device(gpu)});
   }));
   return nb::make_tuple(arrays, left_out);
 }
@@ -274,6 +288,7 @@ void bind_checkpoint(nb::module_& module) {
   nb::class_<Checkpoint>(module, "Checkpoint")
       .def("path", &Checkpoint::path)
       .def("version", &Checkpoint::version)
+      .def("has_gpus", &Checkpoint::has_gpus)
       .def("format", &Checkpoint::format)
       .def("files",
            [](const Checkpoint& checkpoint) {
@@ -328,6 +343,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   // Arrays that are still alive at exit are no leak.
   nanobind::set_leak_warnings(false);
   translate_errors();
+  const nanobind::exception<NotShared> not_shared(module, "NotShared");
   module.attr("VERSION") = TENSORD_VERSION;
   module.def("is_weight", [](std::string_view dtype) {
     return tensord::is_weight(tensord::parse_dtype(dtype));

@@ -7,6 +7,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from ._deferred import Deferred, Recorder, make_plain
+from ._devices import Device, writable
 from ._dtensor import from_part, is_dtensor, local_part, select_part
 from ._sharing import named_tensors
 from ._undo import can_repoint, repoint
@@ -23,14 +24,20 @@ class Adoption(TorchFunctionMode):  # type: ignore[misc]
 
     Args:
         floating: The dtype for floating tensors. By default each keeps its own.
+        device: Where all tensors are to be, if not where they are.
     """
 
     def __init__(
-        self, module: torch.nn.Module, recorder: Recorder, floating: torch.dtype | None
+        self,
+        module: torch.nn.Module,
+        recorder: Recorder,
+        floating: torch.dtype | None,
+        device: Device,
     ) -> None:
         super().__init__()
         self.recorder = recorder
         self._floating = floating
+        self._device = device
         self._ties, self._overlapping = _find_ties(list(named_tensors(module).values()))
         self._waiting: dict[int, torch.Tensor] = {}
         self._loaded: set[int] = set()
@@ -49,10 +56,20 @@ class Adoption(TorchFunctionMode):  # type: ignore[misc]
         waiting, self._waiting = self._waiting, {}
         self.recorder.fetch(waiting.values())
         for key, part in waiting.items():
+            if not all(isinstance(each, torch.nn.Parameter) for each in self._ties[key]):
+                part = writable(part)
             for tensor in self._ties[key]:
                 repoint(tensor, from_part(part, tensor) if is_dtensor(tensor) else part)
                 if not tensor.is_inference():
                     torch.autograd.graph.increment_version(tensor)
+
+    def move_the_rest(self, module: torch.nn.Module) -> None:
+        """What the checkpoint lacks must be on the device too, for the module to run."""
+        if self._device is None:
+            return
+        for tensor in named_tensors(module, attributes=False).values():
+            if not self.has_loaded(tensor) and can_repoint(tensor) and not tensor.is_meta:
+                repoint(tensor, tensor.detach().to(self._device))
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -88,14 +105,15 @@ class Adoption(TorchFunctionMode):  # type: ignore[misc]
         dtype = self._floating if self._floating and tensor.is_floating_point() else tensor.dtype
         held = local_part(tensor)
         is_here = held.is_cpu or held.is_meta
-        if source.is_meta or (dtype == tensor.dtype and (key in self._overlapping or not is_here)):
+        is_copied = self._device is None and (key in self._overlapping or not is_here)
+        if source.is_meta or (dtype == tensor.dtype and is_copied):
             return False
         if is_dtensor(tensor):
             source = select_part(source, tensor)
-        if isinstance(source, Deferred) and is_here and held.is_contiguous():
-            self._waiting[key] = source.contiguous().to(dtype, copy=True)
+        device = self._device or ("cpu" if is_here else held.device)
+        if isinstance(source, Deferred) and (is_here or self._device) and held.is_contiguous():
+            self._waiting[key] = source.contiguous().to(device, dtype, copy=True)
         else:
-            device = "cpu" if is_here else held.device
             with torch.inference_mode(False), torch.no_grad():
                 private = torch.empty_like(held, dtype=dtype, device=device)
                 self._waiting[key] = private.copy_(source)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from . import _native
 from ._derived import Derived, for_native
+from ._devices import Device, Gpu, from_gpu, other_device
 from ._errors import warn_of_skipped
 from ._frameworks import Array, DTypeLike, dtype_name, framework_named
 from ._index import Index, index_text
@@ -50,6 +51,11 @@ class Opener(Protocol):
     def _limit(self, timeout: float | None) -> float | None: ...
 
     def _share(self, blocks: list[tuple[int, int]], framework: str) -> list[Array]: ...
+
+
+def _destination(framework: str | None, device: Device) -> tuple[_native.Framework, Device]:
+    name = framework or ("numpy" if device is None else "torch")
+    return framework_named(name), other_device(device, name)
 
 
 class Checkpoint:
@@ -117,7 +123,8 @@ class Checkpoint:
         dtype: DTypeLike = None,
         shard: Shard | None = None,
         scaled: bool = True,
-        framework: str = "numpy",
+        framework: str | None = None,
+        device: Device = None,
         read_only: bool = False,
         version: str | None = None,
         timeout: float | None = None,
@@ -131,30 +138,42 @@ class Checkpoint:
                 packed one that the framework lacks, such as q4_k, comes as its bytes.
             shard: One rank's share, instead of an index.
             scaled: With a dtype, apply a quantised weight's scales. If not, cast what is stored.
-            framework: "numpy" or "torch".
+            framework: "numpy" or "torch". By default NumPy, unless there is a `device`.
+            device: Such as "cuda:0". The tensor there is a private copy, unless it is `read_only`
+                and the daemon was started with --gpu.
             read_only: Map the memory read-only instead of copy-on-write, so that it stays shared
                 when it is locked or pinned. NumPy then refuses writes. PyTorch has no read-only
-                tensors, so there a write kills the process with SIGSEGV.
+                tensors, so there a write kills the process with SIGSEGV, or ends its CUDA context.
             version: Another version than the one that was opened.
             timeout: In seconds. By default, the client's.
         """
-        return self._native.get(
-            self.client._limit(timeout),
-            framework_named(framework),
-            for_native(name),
-            dtype_name(dtype),
-            index_text(index),
-            shard,
-            read_only,
-            version or "",
-            scaled,
-        )
+        into, device = _destination(framework, device)
+
+        def fetch(gpu: Gpu | None) -> Array:
+            return self._native.get(
+                self.client._limit(timeout),
+                into,
+                for_native(name),
+                dtype_name(dtype),
+                index_text(index),
+                shard,
+                read_only or gpu is not None,
+                version or "",
+                scaled,
+                gpu,
+            )
+
+        if device is None:
+            return fetch(None)
+        found = from_gpu(self._native, device, read_only, fetch)
+        return fetch(None).to(device) if found is None else found
 
     def get_many(
         self,
         requests: Iterable[Request | Derived | str],
         *,
-        framework: str = "numpy",
+        framework: str | None = None,
+        device: Device = None,
         read_only: bool = False,
         timeout: float | None = None,
     ) -> list[Array]:
@@ -164,9 +183,17 @@ class Checkpoint:
             (for_native(r.name), dtype_name(r.dtype), index_text(r.index), r.shard, r.scaled)
             for r in whole
         ]
-        return self._native.get_many(
-            self.client._limit(timeout), framework_named(framework), items, read_only
-        )
+        into, device = _destination(framework, device)
+
+        def fetch(gpu: Gpu | None, some: list[Any] = items) -> list[Array]:
+            limit = self.client._limit(timeout)
+            return self._native.get_many(limit, into, some, read_only or gpu is not None, gpu)
+
+        if device is None:
+            return fetch(None)
+        found: list[Array] | None = from_gpu(self._native, device, read_only, fetch)
+        # Each is let go once it is on the device, so the daemon need never hold them all.
+        return [fetch(None, [item])[0].to(device) for item in items] if found is None else found
 
     def load(
         self,
@@ -178,11 +205,12 @@ class Checkpoint:
         cast_integers: bool = False,
         drop_onnx_helpers: bool = False,
         scaled: bool = True,
-        framework: str = "numpy",
+        framework: str | None = None,
+        device: Device = None,
         read_only: bool = False,
         timeout: float | None = None,
     ) -> dict[str, Array]:
-        """Many tensors by name, in one round trip. The last three arguments are those of `get`.
+        """Many tensors by name, in one round trip. The last four arguments are those of `get`.
 
         A SkippedWarning names the entries that match but cannot be served.
 
@@ -199,11 +227,21 @@ class Checkpoint:
         wanted = make_filter(
             dtype, include, exclude, shards, cast_integers, drop_onnx_helpers, scaled
         )
-        arrays, left_out = self._native.load(
-            self.client._limit(timeout), framework_named(framework), wanted, read_only
-        )
-        warn_of_skipped(left_out)
-        return arrays
+        into, device = _destination(framework, device)
+
+        def fetch(gpu: Gpu | None) -> dict[str, Array]:
+            limit, is_fixed = self.client._limit(timeout), read_only or gpu is not None
+            arrays, left_out = self._native.load(limit, into, wanted, is_fixed, gpu)
+            warn_of_skipped(left_out)
+            return arrays
+
+        if device is None:
+            return fetch(None)
+        found: dict[str, Array] | None = from_gpu(self._native, device, read_only, fetch)
+        if found is not None:
+            return found
+        arrays = fetch(None)
+        return {name: arrays.pop(name).to(device) for name in list(arrays)}
 
     def warm(
         self,

@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from . import _plans
+from . import _devices, _plans
 from ._checkpoint import Checkpoint, QuantisedWeight, TensorInfo
 from ._derived import Derived
 from ._errors import Error, UnsupportedError
-from ._plans import RECORDERS, TORCH_DTYPES, Plan
+from ._plans import CPU, RECORDERS, TORCH_DTYPES, Plan
 from ._request import Request
 from ._sharing import dense_parts
 
@@ -29,7 +29,7 @@ Stored = Callable[[], Mapping[str, torch.Tensor]]
 
 
 class Deferred(torch.Tensor):  # type: ignore[misc]
-    """A tensor on the CPU that has a shape, strides and a dtype, and no memory yet."""
+    """A tensor that has a shape, strides, a dtype and a device, and no memory yet."""
 
     _recorder: Recorder
     _plan: Plan
@@ -37,7 +37,7 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
     def __new__(cls, recorder: Recorder, plan: Plan) -> Deferred:
         strides = plan.place and plan.place.strides
         self: Deferred = torch.Tensor._make_wrapper_subclass(
-            cls, plan.shape, strides, dtype=plan.dtype, device=_CPU
+            cls, plan.shape, strides, dtype=plan.dtype, device=plan.device
         )
         self._recorder, self._plan = recorder, plan
         recorder._waiting[id(self)] = weakref.ref(self)
@@ -71,6 +71,9 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
                 return function(*args, **kwargs)
             if args and (recorded := _record(function, args[0], args[1:], kwargs)) is not None:
                 return recorded
+        for tensor in tree_leaves(_written_by(function, args, kwargs)):
+            if isinstance(tensor, Deferred):
+                tensor._plan.owner.is_written = True
         make_plain((args, kwargs))
         return function(*args, **kwargs)
 
@@ -98,6 +101,12 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
         torch._C._swap_tensor_impl(self, value.detach().requires_grad_(self.requires_grad))
 
 
+def _written_by(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = getattr(function, "__name__", "")
+    is_in_place = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
+    return (args[:1] or kwargs) if is_in_place else kwargs.get("out")
+
+
 def make_plain(tree: Any) -> None:
     """Fetches the deferred tensors in nested lists and dicts, for use in this process."""
     deferred = [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Deferred)]
@@ -112,18 +121,24 @@ class Recorder:
     """The deferred tensors of one load. Different threads may work on different tensors.
 
     Args:
-        read_only: As in `Checkpoint.get`.
+        read_only: As in `Checkpoint.get`, for tensors on the CPU.
+        share_gpu: The same for those on a GPU.
         on_failure: If given, it is told when the daemon fails, and the load goes on without it.
     """
 
     def __init__(
-        self, *, read_only: bool = False, on_failure: Callable[[Error], None] | None = None
+        self,
+        *,
+        read_only: bool = False,
+        share_gpu: bool = False,
+        on_failure: Callable[[Error], None] | None = None,
     ) -> None:
         self.eager = False
         """Whether `to` fetches its result, for code that takes a tensor's memory unseen."""
         self.failure: Error | None = None
         """The daemon's first."""
         self._read_only = read_only
+        self._share_gpu = share_gpu
         self._on_failure = on_failure
         self._lock = threading.RLock()
         self._waiting: dict[int, weakref.ref[Deferred]] = {}
@@ -135,6 +150,18 @@ class Recorder:
     def goes_on(self) -> bool:
         """Whether the load goes on if the daemon fails."""
         return self._on_failure is not None
+
+    @property
+    def shares_on_gpu(self) -> bool:
+        """Whether weights that go to a GPU are likely to take none of this process's memory."""
+        has_gpus = any(checkpoint._native.has_gpus() for checkpoint in self._stored)
+        return self._share_gpu and not self.eager and has_gpus
+
+    def defers_on(self, device: torch.device, checkpoint: Checkpoint) -> bool:
+        """Whether a tensor that is sent there stays deferred, for the daemon to provide there."""
+        if not _devices.is_gpu(device):
+            return bool(device.type == "cpu")
+        return not self.eager and (self._share_gpu or checkpoint._native.has_gpus())
 
     def tensors(self, checkpoint: Checkpoint, stored: Stored = dict) -> dict[str, torch.Tensor]:
         """Every entry by name. Any use of one that the daemon skipped raises, with the reason.
@@ -152,7 +179,7 @@ class Recorder:
 
     def decoded(
         self,
-        checkpoint: Checkpoint,
+        codes: Plan,
         weight: QuantisedWeight,
         dtypes: Iterable[torch.dtype],
         decode: Callable[[], torch.Tensor],
@@ -162,8 +189,9 @@ class Recorder:
         Args:
             decode: Gives the same without the daemon, for the case of `on_failure`.
         """
-        self._decoders[checkpoint, weight.name] = decode
-        plan = Plan(checkpoint, Derived(weight.name), weight.shape, torch.float32, is_scaled=True)
+        self._decoders[codes.checkpoint, weight.name] = decode
+        plan = Plan(codes.checkpoint, Derived(weight.name), weight.shape, torch.float32)
+        plan.is_scaled, plan.device = True, codes.device
         for dtype in dtypes:
             plan = plan.then(plan.derived.cast(dtype), plan.shape, dtype)
         return Deferred(self, plan)
@@ -171,8 +199,10 @@ class Recorder:
     def compute(self, plan: Plan) -> torch.Tensor:
         """Without the daemon, what it would give for a plan that has memory of its own."""
         if plan.is_scaled:
-            return _plans.compute(plan, lambda name: self._decoders[plan.checkpoint, name]())
-        return _plans.compute(plan, self._stored[plan.checkpoint]().__getitem__)
+            value = _plans.compute(plan, lambda name: self._decoders[plan.checkpoint, name]())
+        else:
+            value = _plans.compute(plan, self._stored[plan.checkpoint]().__getitem__)
+        return value.to(plan.device)
 
     def fetch(self, tensors: Iterable[torch.Tensor], *, keep_views: bool = False) -> None:
         """Turns these into plain tensors, in one round trip for each checkpoint.
@@ -195,6 +225,10 @@ class Recorder:
         """Fetches every deferred tensor that anyone still holds."""
         self.check()
         self.fetch(self._still_waiting())
+
+    def finish_on_gpus(self) -> None:
+        """Fetches those that have been sent to a GPU."""
+        self.fetch(each for each in self._still_waiting() if each._plan.device != CPU)
 
     def check(self) -> None:
         """Raises the first failure to fetch, which a loader may have caught or reworded."""
@@ -245,19 +279,21 @@ class Recorder:
                     plan.value = place.owner.value.as_strided(plan.shape, place.strides, offset)
 
     def _ask(self, plans: list[Plan]) -> None:
-        batches: dict[Checkpoint, list[Plan]] = {}
+        batches: dict[tuple[Checkpoint, torch.device], list[Plan]] = {}
         for plan in dict.fromkeys(plans):
             if plan.refusal is not None:
                 raise UnsupportedError(plan.refusal)
-            batches.setdefault(plan.checkpoint, []).append(plan)
-        for checkpoint, batch in batches.items():
+            batches.setdefault((plan.checkpoint, plan.device), []).append(plan)
+        for (checkpoint, device), batch in batches.items():
             if self.failure is not None and self.goes_on:
                 raise self.failure
             requests = [_request(plan) for plan in batch]
-            values = checkpoint.get_many(requests, framework="torch", read_only=self._read_only)
+            read_only = self._read_only if device == CPU else self._share_gpu
+            values = checkpoint.get_many(requests, device=device, read_only=read_only)
             with self._lock:
                 for plan, value in zip(batch, values, strict=True):
                     if plan.value is None:
+                        value = _devices.writable(value) if plan.is_written else value
                         place = plan.place  # Strides that step nowhere still steer some kernels.
                         plan.value = value.as_strided(plan.shape, place.strides) if place else value
                         self._shared.add(value.untyped_storage())
@@ -322,13 +358,15 @@ def _to(tensor: Deferred, *args: Any, copy: bool = False, **kwargs: Any) -> torc
     dtype = dtype or plan.dtype
     if memory_format not in (None, torch.preserve_format):
         return None
-    if device is not None and device.type != "cpu":
+    device = plan.device if device is None else device
+    if not recorder.defers_on(device, plan.checkpoint):
         # The daemon's memory is let go as soon as the device has the values.
         passing = Deferred(recorder, _plans.copy(plan, plan.dtype) or plan)
         recorder.fetch([passing])
         return torch.Tensor.to(passing, device, dtype)
-    if copy or dtype != plan.dtype:
-        if (dtype != plan.dtype == _PACKED) or (made := _plans.copy(plan, dtype)) is None:
+    device = _devices.numbered(device) if _devices.is_gpu(device) else CPU
+    if copy or dtype != plan.dtype or device != plan.device:
+        if (dtype != plan.dtype == _PACKED) or (made := _plans.moved(plan, device, dtype)) is None:
             return None
         tensor = Deferred(recorder, made)
     if recorder.eager:
@@ -336,8 +374,9 @@ def _to(tensor: Deferred, *args: Any, copy: bool = False, **kwargs: Any) -> torc
     return tensor
 
 
-_CPU = torch.device("cpu")
 _PACKED = TORCH_DTYPES.get("f4")
+_WRITING = "setitem iadd isub imul idiv itruediv ifloordiv imod ipow"
+_ASSIGNMENTS = {f"__{name}__" for name in _WRITING.split()}
 _OTHER_SPELLINGS = {"out", "axis"}
 
 _CASTS: dict[Any, tuple[torch.dtype, ...]] = {

@@ -44,7 +44,7 @@ class Dequantiser:
             return real(tree_map_only(Plan, self._recorder.compute, recorded))
 
         def by_daemon(roundings: Roundings) -> Deferred:
-            return self._recorder.decoded(plans[0].checkpoint, weight, roundings, by_library)
+            return self._recorder.decoded(plans[0], weight, roundings, by_library)
 
         kind = (kind, weight.shape, *((plan.shape, plan.dtype) for plan in plans))
         if kind in self._roundings:
@@ -53,7 +53,7 @@ class Dequantiser:
         theirs = real(inputs)
         if tuple(theirs.shape) != weight.shape or theirs.dtype not in CAST_TARGETS:
             return theirs
-        if not theirs.is_cpu or not theirs.any():  # Zeros would prove nothing.
+        if not theirs.any():  # Zeros would prove nothing.
             return theirs
         self._roundings[kind] = None
         for first in dict.fromkeys((theirs.dtype, torch.bfloat16, torch.float16)):

@@ -1,4 +1,4 @@
-"""The two places where `patch` enters diffusers: a model's `from_pretrained`, and its reading of a
+"""The places where `patch` enters diffusers: a model's `from_pretrained`, and its reading of a
 file. A pipeline calls the first, or transformers' own, for each of its parts."""
 
 import contextvars
@@ -9,16 +9,16 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from . import _fallback, _sharing
+from . import _devices, _fallback, _sharing
 from ._deferred import Recorder
 from ._errors import UnsupportedError
 from ._hooking import by_name, hook, takes
-from ._patch import is_patched
+from ._patch import is_patched, shares_gpu
 
 
 class _Load:
     def __init__(self) -> None:
-        self.recorder = Recorder(on_failure=_fallback.warn_once)
+        self.recorder = Recorder(share_gpu=shares_gpu(), on_failure=_fallback.warn_once)
         self.has_failed = False
 
 
@@ -61,6 +61,21 @@ def _load_state_dict(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     return read()
 
 
+def _load_weights(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """What comes next looks at each weight, which would fetch them one at a time."""
+    result = real(*args, **kwargs)
+    if (load := _current.get()) is not None:
+        load.recorder.finish_on_gpus()
+        _devices.unshare_buffers(by_name(real, args, kwargs)["model"])
+    return result
+
+
+def _warm_up(real: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """It would take memory for the whole model on the GPU, and keep it."""
+    if (load := _current.get()) is None or not shares_gpu() or load.recorder.eager:
+        real(*args, **kwargs)
+
+
 def _warn_of_version(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if is_patched():
         version = sys.modules["diffusers"].__version__
@@ -77,6 +92,10 @@ def install(module: ModuleType) -> None:
     )
     if is_known:
         hook(module, "load_state_dict", _load_state_dict)
+    if is_known and takes(getattr(module, "ModelMixin", None), "_load_pretrained_model", "model"):
+        hook(module.ModelMixin, "_load_pretrained_model", _load_weights)
+    if is_known and takes(module, "_caching_allocator_warmup"):
+        hook(module, "_caching_allocator_warmup", _warm_up)
     if takes(getattr(module, "ModelMixin", None), "from_pretrained"):
         hook(
             module.ModelMixin, "from_pretrained", _from_pretrained if is_known else _warn_of_version

@@ -10,6 +10,7 @@ _Timeout: TypeAlias = float | None
 _Info: TypeAlias = tuple[str, str, tuple[int, ...], str | None]
 _File: TypeAlias = tuple[str, str, str, list[str], int, int, int, int, int, str, bool, list[str]]
 _Wanted: TypeAlias = str | Sequence[Step]
+_Gpu: TypeAlias = tuple[str, bool] | None
 _Block: TypeAlias = tuple[int, int]
 _Options: TypeAlias = tuple[bytes, _Timeout, bytes, bytes, bytes, bytes]
 
@@ -22,11 +23,13 @@ class Framework:
     def through_dlpack(make: Callable[..., Any], dtypes: dict[str, Any], /) -> Framework: ...
 
 class Filter: ...
+class NotShared(Exception): ...
 
 class Checkpoint:
     def path(self) -> str: ...
     def version(self) -> str: ...
     def format(self) -> str: ...
+    def has_gpus(self) -> bool: ...
     def files(self) -> list[tuple[str, int, int]]: ...
     def names(self, timeout: _Timeout, /) -> list[str]: ...
     def metadata(self, timeout: _Timeout, /) -> dict[str, str]: ...
@@ -50,6 +53,7 @@ class Checkpoint:
         read_only: bool,
         version: str,
         scaled: bool,
+        gpu: _Gpu,
         /,
     ) -> Any: ...
     def get_many(
@@ -58,6 +62,7 @@ class Checkpoint:
         framework: Framework,
         requests: Sequence[tuple[_Wanted, str | None, str, Shard | None, bool]],
         read_only: bool,
+        gpu: _Gpu,
         /,
     ) -> list[Any]: ...
     def get_small(
@@ -71,7 +76,7 @@ class Checkpoint:
         /,
     ) -> dict[str, Any]: ...
     def load(
-        self, timeout: _Timeout, framework: Framework, filter: Filter, read_only: bool, /
+        self, timeout: _Timeout, framework: Framework, filter: Filter, read_only: bool, gpu: _Gpu, /
     ) -> tuple[dict[str, Any], str]: ...
     def warm(
         self, timeout: _Timeout, filter: Filter, progress: Callable[[int, int], object] | None, /

@@ -24,6 +24,9 @@ is_suspended = contextvars.ContextVar("is_suspended", default=False)
 class Patch:
     """What `patch` returns. As a context manager, it ends with its block."""
 
+    def __init__(self, share_gpu: bool) -> None:
+        self.share_gpu = share_gpu
+
     def __enter__(self) -> "Patch":
         return self
 
@@ -32,25 +35,34 @@ class Patch:
             _patches.remove(self)
 
 
-def patch() -> Patch:
+def patch(*, share_gpu: bool = False) -> Patch:
     """From now on, and in all threads, the usual loaders give weights in shared memory.
 
     Those are transformers' and diffusers' `from_pretrained`, safetensors' `load_file`, `torch.load`
     and `load_state_dict`, and so whatever calls them. They may be imported before or after. Where
     the daemon cannot help, a model loads as it would have, with one PrivateCopyWarning.
+
+    Args:
+        share_gpu: Share the weights that a loader puts on a GPU too. They are read-only there: a
+            write to one ends the process's CUDA context. The daemon needs --gpu.
     """
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
     for name in _HOOKS:
         if (module := sys.modules.get(name)) is not None:
             _install(module)
-    _patches.append(new := Patch())
+    _patches.append(new := Patch(share_gpu))
     return new
 
 
 def is_patched() -> bool:
     """Hooks stay installed, and do nothing while this is false."""
     return bool(_patches) and not is_suspended.get()
+
+
+def shares_gpu() -> bool:
+    """The innermost patch decides."""
+    return is_patched() and _patches[-1].share_gpu
 
 
 def _install(module: ModuleType) -> None:

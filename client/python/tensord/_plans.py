@@ -33,6 +33,8 @@ _MAX_INPUTS = 16_384
 
 Shape = tuple[int, ...]
 
+CPU = torch.device("cpu")
+
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Place:
@@ -61,6 +63,9 @@ class Plan:
     value: torch.Tensor | None = None
     is_scaled: bool = False
     """Whether its names are those of quantised weights, and not of stored tensors."""
+    device: torch.device = CPU
+    is_written: bool = False
+    """Whether it is fetched to be written to, and so must be private on a GPU."""
 
     @property
     def owner(self) -> Plan:
@@ -91,7 +96,7 @@ class Plan:
         made = Plan(
             self.checkpoint, derived, shape, dtype or self.dtype, self.depth + 1, self.inputs
         )
-        made.is_scaled = self.is_scaled
+        made.is_scaled, made.device = self.is_scaled, self.device
         return made
 
     def viewed(self, derived: Derived, view: torch.Tensor) -> Plan:
@@ -255,6 +260,10 @@ def copy(plan: Plan, dtype: torch.dtype, memory_format: Any = None) -> Plan | No
     return made
 
 
+def moved(plan: Plan, device: torch.device, dtype: torch.dtype) -> Plan | None:
+    return copy(dataclasses.replace(plan, device=device), dtype)
+
+
 def _clone(plan: Plan, *, memory_format: Any = None) -> Plan | None:
     return copy(plan, plan.dtype, memory_format)
 
@@ -277,7 +286,15 @@ def _join(plans: Sequence[Plan], dim: int, is_stack: bool) -> Plan | None:
         (*each.shape[:dim], 1, *each.shape[dim:]) if is_stack else each.shape for each in plans
     ]
     kinds = {
-        (each.checkpoint, each.dtype, each.is_scaled, len(shape), shape[:dim], shape[dim + 1 :])
+        (
+            each.checkpoint,
+            each.dtype,
+            each.is_scaled,
+            each.device,
+            len(shape),
+            shape[:dim],
+            shape[dim + 1 :],
+        )
         for each, shape in zip(plans, shapes, strict=True)
     }
     inputs = sum(each.inputs for each in plans)

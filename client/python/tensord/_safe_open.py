@@ -1,42 +1,31 @@
 """The interface of safetensors' `safe_open`, over any checkpoint."""
 
 import functools
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 from . import _native
 from ._checkpoint import Checkpoint, QuantisedWeight
 from ._client import Client, Path
+from ._devices import Device, is_gpu, other_device
 from ._errors import InvalidArgumentError
-from ._frameworks import TORCH_NAMES, Array, DTypeLike, dtype_name, framework_named
+from ._frameworks import Array, DTypeLike, dtype_name, framework_named
 from ._index import Index
 from ._paths import open_path
 from ._read_ahead import ReadAhead
-
-Device: TypeAlias = Any
-"""Whatever torch.device takes."""
+from ._request import Request
 
 
 class _Delivery:
     """The framework, the device and the dtype that tensors are wanted in."""
 
-    def __init__(self, framework: str, device: Device, dtype: DTypeLike) -> None:
+    def __init__(self, framework: str, device: Device, dtype: DTypeLike, read_only: bool) -> None:
         framework_named(framework)
         self.framework = framework
         self.dtype = dtype_name(dtype)
-        self.device = None if device is None or device == "cpu" else self._other_device(device)
+        self.device = other_device(device, framework)
+        self.read_only = read_only
         self.weights: dict[str, QuantisedWeight] = {}
         """Those that take the place of their codes and scales, as they do in a batch."""
-
-    def _other_device(self, wanted: Device) -> Device:
-        if self.framework not in TORCH_NAMES:
-            raise InvalidArgumentError(f'NumPy has only the device "cpu", not {wanted!r}')
-        import torch
-
-        try:
-            device = torch.device(wanted)
-        except (RuntimeError, TypeError) as error:
-            raise InvalidArgumentError(f"{wanted!r} is no device here: {error}") from None
-        return None if device.type == "cpu" else device
 
     def cast_for(self, checkpoint: Checkpoint, name: str) -> str | None:
         """As in a batch, integers and bools are left alone."""
@@ -52,21 +41,40 @@ class _Delivery:
         real = {part: each.name for each in self.weights.values() for part in each.parts}
         return list(dict.fromkeys(real.get(name, name) for name in checkpoint))
 
-    def fetch(self, checkpoint: Checkpoint, name: str, index: Index | None = None) -> Array:
-        dtype = self.cast_for(checkpoint, name)
-        return checkpoint.get(name, index, dtype=dtype, framework=self.framework)
+    def uses_gpu(self, checkpoint: Checkpoint) -> bool:
+        """Whether the daemon is to be asked for memory on the device."""
+        is_asked = self.read_only or checkpoint._native.has_gpus()
+        return is_asked and self.device is not None and is_gpu(self.device)
+
+    def fetch(
+        self, checkpoint: Checkpoint, name: str, index: Index | None = None, device: Device = None
+    ) -> Array:
+        return checkpoint.get(
+            name,
+            index,
+            dtype=self.cast_for(checkpoint, name),
+            framework=self.framework,
+            device=device,
+            read_only=self.read_only,
+        )
 
     def to_device(self, array: Array) -> Array:
         return array if self.device is None else array.to(self.device)
 
     def get(self, checkpoint: Checkpoint, name: str, index: Index | None = None) -> Array:
-        return self.to_device(self.fetch(checkpoint, name, index))
+        return self.fetch(checkpoint, name, index, self.device)
 
     def load(self, checkpoint: Checkpoint) -> dict[str, Array]:
+        how: dict[str, Any] = {"framework": self.framework, "read_only": self.read_only}
         if self.device is None:
-            return checkpoint.load(dtype=self.dtype, framework=self.framework)
-        # Each is let go once it is on the device, so the daemon need never hold the whole model.
-        return {name: self.get(checkpoint, name) for name in self.names(checkpoint)}
+            return checkpoint.load(dtype=self.dtype, **how)
+        names = self.names(checkpoint)
+        if not self.uses_gpu(checkpoint):
+            # Each is let go once it is on the device, so the daemon need never hold them all.
+            return {name: self.get(checkpoint, name) for name in names}
+        requests = [Request(name, self.cast_for(checkpoint, name)) for name in names]
+        tensors = checkpoint.get_many(requests, device=self.device, **how)
+        return dict(zip(names, tensors, strict=True))
 
 
 class TensorSlice:
@@ -109,10 +117,12 @@ class safe_open:
             daemon as it is, and may be relative to a root or an alias.
         framework: "pt" or "numpy".
         device: Tensors on the CPU point into shared memory. For any other device they are copied
-            one at a time, so the model may be larger than the daemon's budget.
+            one at a time, so the model may be larger than the daemon's budget, unless they are
+            shared there.
         backend: Has no effect: it is the daemon that reads the file.
         dtype: f32, f16 or bf16, to which floating and quantised tensors are cast.
         variant: Which of a folder's weights: "fp16" for model.fp16.safetensors.
+        read_only: As in `Checkpoint.get`. Only such tensors are shared on a GPU.
         client: By default, `tensord.connect()`.
     """
 
@@ -125,9 +135,10 @@ class safe_open:
         backend: str = "mmap",
         dtype: DTypeLike = None,
         variant: str | None = None,
+        read_only: bool = False,
         client: Client | None = None,
     ) -> None:
-        self._delivery = _Delivery(framework, device, dtype)
+        self._delivery = _Delivery(framework, device, dtype, read_only)
         checkpoint = open_path(filename, client, variant)
         if dtype is not None:
             self._delivery.weights = {each.name: each for each in checkpoint.quantised()}
@@ -168,8 +179,10 @@ class safe_open:
 
     def get_tensor(self, name: str) -> Array:
         """One whole tensor."""
-        if self._delivery.weights:  # What is read ahead is stored tensors.
-            return self._delivery.get(self._checkpoint, name)
+        # What is read ahead is stored tensors, in main memory, that can be written to.
+        delivery = self._delivery
+        if delivery.weights or delivery.read_only or delivery.uses_gpu(self._checkpoint):
+            return delivery.get(self._checkpoint, name)
         return self._delivery.to_device(self._reader.get(name))
 
     def get_tensors(self) -> dict[str, Array]:

@@ -77,15 +77,18 @@ def _load_state_dict(
 ) -> Any:
     if not is_patched() or not isinstance(state_dict, Mapping):
         return real(module, state_dict, *args, **kwargs)
-    from . import _fallback, _native, _sharing
+    from . import _devices, _fallback, _native, _sharing
     from ._copy_elision import CopyElision
 
     given = _tensors_in(list(state_dict.values()))
     if not loaded.is_source_of(given):
-        return real(module, state_dict, *args, **kwargs)
+        result = real(module, state_dict, *args, **kwargs)
+        _devices.unshare_buffers(module)
+        return result
     assigns = kwargs.get("assign") or any(args[1:])
     with CopyElision({} if assigns else _sharing.named_tensors(module), state_dict):
         result = real(module, state_dict, *args, **kwargs)
+    _devices.unshare_buffers(module)
     missing = set(result.missing_keys)
     own = [each for name, each in _sharing.named_tensors(module).items() if name not in missing]
     with _fallback.or_warn():

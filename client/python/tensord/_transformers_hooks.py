@@ -14,14 +14,14 @@ from typing import Any
 
 import torch
 
-from . import _fallback, _sharing
+from . import _devices, _fallback, _sharing
 from ._checkpoint import Checkpoint, Opener
 from ._deferred import Deferred, Recorder
 from ._dequantisers import Dequantiser
 from ._errors import UnsupportedError
 from ._hooking import by_name, hook, takes
 from ._names import some
-from ._patch import is_patched
+from ._patch import is_patched, shares_gpu
 
 _MODULE = "transformers.modeling_utils"
 _KNOWN_MAJOR = "5"
@@ -102,6 +102,7 @@ class Load:
         if is_served:
             self.recorder.forget((arguments["state_dict"] or {}).values())
             self.recorder.finish()
+            _devices.unshare_buffers(self.model)
 
         report = result[0] if isinstance(result, tuple) else result  # It is alone in version 5.0.
         absent = {*report.missing_keys, *(name for name, *_ in report.mismatched_keys)}
@@ -139,7 +140,7 @@ def _patched(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if problem := unknown_loader():
         _fallback.warn_once(problem)
         return _fallback.unpatched(real, *args, **kwargs)
-    load = Load(Recorder(on_failure=_fallback.warn_once))
+    load = Load(Recorder(share_gpu=shares_gpu(), on_failure=_fallback.warn_once))
     with load.active():
         result = real(*args, **kwargs)
     if load.model is not None and not load.is_refused and load.recorder.failure is None:
@@ -156,11 +157,17 @@ def _materialize(
     real: Callable[..., Any], pool: Any, tensor: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Threads would only take turns at recording. With a device to copy to, they have real work."""
-    is_recorded = isinstance(tensor, Deferred) and bool(args) and args[0] in ("cpu", _CPU)
+    device = args[0] if args and isinstance(tensor, Deferred) else None
+    is_recorded = device is not None and tensor._recorder.defers_on(
+        torch.device(device), tensor._plan.checkpoint
+    )
     return real(None if is_recorded else pool, tensor, *args, **kwargs)
 
 
-_CPU = torch.device("cpu")
+def _warm_up(real: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """It would take memory for the whole model on the GPU, and keep it."""
+    if (load := _current.get()) is None or not load.recorder.shares_on_gpu:
+        real(*args, **kwargs)
 
 
 def _decode(parts: tuple[str, ...], real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -208,7 +215,7 @@ def _hook_dequantisers() -> None:
 def _hook_dequantiser(
     module: ModuleType, kind: str | None, name: str, parts: tuple[str, ...]
 ) -> None:
-    owner = getattr(module, kind, None) if kind else module
+    owner: Any = getattr(module, kind, None) if kind else module
     if takes(owner, name, *parts):
         hook(owner, name, functools.partial(_decode, parts) if parts else _decompress)
 
@@ -249,6 +256,8 @@ def install(module: ModuleType) -> None:
         return
     for owner, name, method, _ in _steps(module):
         hook(owner, name, functools.partial(_step, method))
+    if takes(module, "caching_allocator_warmup"):
+        hook(module, "caching_allocator_warmup", _warm_up)
     core = sys.modules.get("transformers.core_model_loading")
     if core is not None and takes(core, "spawn_materialize", "thread_pool", "tensor", "device"):
         hook(core, "spawn_materialize", _materialize)

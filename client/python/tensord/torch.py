@@ -13,12 +13,13 @@ from ._adoption import Adoption
 from ._checkpoint import Checkpoint
 from ._client import Client, Path, connect
 from ._deferred import Recorder
+from ._devices import Device, other_device
 from ._errors import Error, InvalidArgumentError, PrivateCopyWarning
 from ._frameworks import DTypeLike, dtype_name
 from ._names import some
 from ._paths import open_path
 from ._plans import CAST_TARGETS, TORCH_DTYPES
-from ._safe_open import Device, safe_open
+from ._safe_open import safe_open
 from ._sharing import Report
 from ._state_dict import StateDict, state_dict_for
 from ._undo import Undo
@@ -65,13 +66,12 @@ def load_file(
     backend: str = "mmap",
     dtype: DTypeLike = None,
     variant: str | None = None,
+    read_only: bool = False,
     client: Client | None = None,
 ) -> dict[str, torch.Tensor]:
     """Every tensor of a checkpoint of any format. The arguments are those of `safe_open`."""
-    file = safe_open(
-        filename, "torch", device, backend=backend, dtype=dtype, variant=variant, client=client
-    )
-    return file.get_tensors()
+    how: dict[str, Any] = {"dtype": dtype, "variant": variant, "read_only": read_only}
+    return safe_open(filename, "torch", device, backend=backend, client=client, **how).get_tensors()
 
 
 def load_into(
@@ -82,6 +82,7 @@ def load_into(
     prefix: str = "",
     dtype: DTypeLike = None,
     rename: Callable[[str], str] | None = None,
+    device: Device = None,
     read_only: bool = False,
     client: Client | None = None,
 ) -> IncompatibleKeys:
@@ -98,15 +99,17 @@ def load_into(
         prefix: Load only the names that start so, such as "model.", and without it.
         dtype: f32, f16 or bf16 for every floating tensor. By default each keeps the module's dtype.
         rename: From the module's name for a tensor to the checkpoint's, after the prefix.
-        read_only: As in `Checkpoint.get`: a write to a weight then kills the process.
+        device: Where the module is to be, such as "cuda:0". By default no tensor moves.
+        read_only: As in `Checkpoint.get`: a write to a weight then kills the process, or ends its
+            CUDA context. Only such weights are shared on a GPU, and buffers never are.
         client: By default, `tensord.connect()`.
     """
     floating = None if dtype is None else TORCH_DTYPES.get(dtype_name(dtype) or "")
     if dtype is not None and floating not in CAST_TARGETS:
         raise InvalidArgumentError(f"dtype= is f32, f16 or bf16, not {dtype!r}")
     opened = open_path(checkpoint, client)
-    recorder = Recorder(read_only=read_only)
-    adoption = Adoption(module, recorder, floating)
+    recorder = Recorder(read_only=read_only, share_gpu=read_only)
+    adoption = Adoption(module, recorder, floating, other_device(device))
     state = state_dict_for(module, opened, recorder, prefix, rename, adoption.memory_of)
     with Undo(module):
         missing, unexpected = _run_loader(module, state, adoption, opened)
@@ -124,6 +127,7 @@ def load_into(
         state.clear()
         adoption.flush()
         recorder.finish()
+        adoption.move_the_rest(module)
         # A warning may be set to raise.
         _warn_if_mostly_missing(own, keys, opened)
         _warn_of_what_is_not_shared(module, keys, recorder)

@@ -15,6 +15,7 @@ from . import _transformers_hooks as hooks
 from ._checkpoint import Checkpoint, Opener
 from ._client import Client, Path, connect
 from ._deferred import Recorder
+from ._devices import Device, other_device
 from ._errors import (
     CheckpointNotFoundError,
     Error,
@@ -50,8 +51,8 @@ class _StrictLoad(hooks.Load):
         named: What stands in for the model's files, which then need not exist.
     """
 
-    def __init__(self, client: Opener, named: Checkpoint | None) -> None:
-        super().__init__(Recorder())
+    def __init__(self, client: Opener, named: Checkpoint | None, read_only: bool) -> None:
+        super().__init__(Recorder(share_gpu=read_only))
         self.client: Opener = client
         self.has_started = False
         """Whether transformers has looked for the model's files."""
@@ -111,6 +112,8 @@ def from_pretrained(
     name_or_path: Path,
     *model_args: Any,
     checkpoint: Path | Checkpoint | None = None,
+    device: Device = None,
+    read_only: bool = False,
     client: Client | None = None,
     **options: Any,
 ) -> Any:
@@ -125,15 +128,21 @@ def from_pretrained(
         name_or_path: A folder, or the id of a model in the local Hugging Face cache.
         checkpoint: The daemon's name for the weights, or an open checkpoint, of any format. It
             takes the place of the folder's weight files, which need not exist.
+        device: Such as "cuda:0". It is short for a `device_map` with only that.
+        read_only: Share the weights that go to a GPU. A write to one ends the CUDA context.
         client: By default, `tensord.connect()`.
         options: As in `model_class.from_pretrained`. A dtype may also be "f32", "f16" or "bf16".
     """
     _forbid_downloads(options)
+    if (device := other_device(device)) is not None:
+        if options.get("device_map") is not None:
+            raise InvalidArgumentError("device= and device_map= both say where the weights go")
+        options["device_map"] = {"": device}
     for option in options.keys() & {"dtype", "torch_dtype"}:
         options[option] = TORCH_DTYPES.get(dtype_name(options[option]) or "", options[option])
     if problem := hooks.unknown_loader():
         raise problem
-    load = _prepare(checkpoint, client, options)
+    load = _prepare(checkpoint, client, options, read_only)
     try:
         with _one_at_a_time, load.active():
             hooks.install(modeling_utils)
@@ -167,10 +176,13 @@ def _forbid_downloads(options: dict[str, Any]) -> None:
 
 
 def _prepare(
-    checkpoint: Path | Checkpoint | None, client: Client | None, options: dict[str, Any]
+    checkpoint: Path | Checkpoint | None,
+    client: Client | None,
+    options: dict[str, Any],
+    read_only: bool,
 ) -> _StrictLoad:
     if checkpoint is None:
-        return _StrictLoad(client or connect(), None)
+        return _StrictLoad(client or connect(), None, read_only)
     variant, is_open = options.get("variant"), isinstance(checkpoint, Checkpoint)
     if options.get("gguf_file") or (variant and is_open):
         raise InvalidArgumentError(
@@ -179,7 +191,7 @@ def _prepare(
         )
     if not isinstance(checkpoint, Checkpoint):
         checkpoint = (client or connect()).open(checkpoint, variant=variant)
-    return _StrictLoad(checkpoint.client, checkpoint)
+    return _StrictLoad(checkpoint.client, checkpoint, read_only)
 
 
 def _is_here(name_or_path: Path | None, options: dict[str, Any]) -> bool:

@@ -63,7 +63,9 @@ def test_a_pipeline_has_what_diffusers_loads(daemon, root, variant):
     save_file({"w": torch.ones(1)}, folder / "lora.safetensors")
     for file in (folder / "vae").glob("*fp16*"):
         file.unlink()
-    wanted = states_of(DiffusionPipeline.from_pretrained(folder, variant=variant, dtype=torch.float32))
+    wanted = states_of(
+        DiffusionPipeline.from_pretrained(folder, variant=variant, dtype=torch.float32)
+    )
     opened = daemon.client.open("pipeline", variant=variant)
     for checkpoint in (opened, pickle.loads(pickle.dumps(opened))):
         served = checkpoint.load(dtype="f32", framework="torch")

@@ -27,7 +27,7 @@ def _patch() -> None:
     except ImportError:
         sys.meta_path.insert(0, _Reminder())
     else:
-        patch()
+        patch(share_gpu=os.environ.get("TENSORD_SHARE_GPU") == "1")
 
 
 def _run_the_hidden_one() -> None:
