@@ -224,7 +224,7 @@ def quantise(path: str, scheme: str, out: str) -> Loaded:
 
 def dequantise(path: str, scheme: str, dtype: str) -> float:
     """The scheme's own library, on codes that are already in its memory."""
-    decoders = quantise_model(path, scheme)
+    decoders = quantise_model(path, scheme, quickly=True)
     wanted = {"f32": torch.float32, "bf16": torch.bfloat16}[dtype]
     start = time.perf_counter()
     weights = [decode().to(wanted) for decode in decoders.values()]

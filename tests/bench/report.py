@@ -34,7 +34,7 @@ PUBLISHED = [
     ("First worker, f32, from GGUF in Q4_0", "real", "gguf.dequantize"),
     *(
         (f"First worker, bf16, from {scheme}", "real", rival)
-        for scheme in ("FP8", "packed int4")
+        for scheme in ("FP8", "packed int4", "AWQ")
         for rival in ("the scheme's library", "tensord, from the bf16 file")
     ),
     ("Cold SSD, stored dtype", "llama", "load_file"),

@@ -156,20 +156,33 @@ FOR_MODELS = {
     "NVFP4": partial(compressed, "float", 4, "tensor_group", group_size=16),
 }
 
+#: More for the benchmark, each with the package that it needs.
+FOR_TIMING = {
+    "MXFP4": (lambda weight: mxfp4(weight[None]), "transformers"),
+    "nf4": (partial(bitsandbytes, kind="nf4", nested=True), "bitsandbytes"),
+    "AWQ": (partial(awq, group=64), "gptqmodel"),
+    "GPTQ": (partial(gptq, bits=4, group=64, shuffled=True), "gptqmodel"),
+}
 
-def quantise_model(source, scheme, folder=None, config=None):
+
+def quantise_model(source, scheme, folder=None, config=None, *, quickly=False):
     """Quantises the projections in a safetensors file, and saves the model if `folder` is given.
 
+    With `quickly`, the first projection of each shape stands for the rest.
     Returns, for each weight, a function that gives it as the scheme's library decodes it.
     """
-    stored, decoders = {}, {}
+    quantise = FOR_MODELS.get(scheme) or FOR_TIMING[scheme][0]
+    stored, decoders, by_shape = {}, {}, {}
     for name, weight in safetensors.torch.load_file(source).items():
         parts, decoders[name] = {"weight": weight}, weight.detach
         if "_proj" in name:
-            settings, parts, decoders[name] = FOR_MODELS[scheme](weight)
+            if not quickly or weight.shape not in by_shape:
+                by_shape[weight.shape] = quantise(weight)
+            settings, parts, decoders[name] = by_shape[weight.shape]
         stored |= {name.removesuffix("weight") + key: part for key, part in parts.items()}
     if folder is not None:
         folder.mkdir()
+        stored = {name: part.contiguous() for name, part in stored.items()}
         safetensors.torch.save_file(stored, folder / "model.safetensors")
         config = (config or {}) | {"quantization_config": settings}
         (folder / "config.json").write_text(json.dumps(config))

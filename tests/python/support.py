@@ -13,7 +13,7 @@ import numpy as np
 
 import tensord
 
-REPOSITORY = Path(__file__).resolve().parents[2]
+REPOSITORY = Path(__file__).resolve().parent.parent.parent
 BIN = Path(os.environ.get("TENSORD_BIN", REPOSITORY / "build" / "bin"))
 FIXTURES = REPOSITORY / "tests" / "format" / "fixtures"
 TRANSPORTS = ["unix", "grpc", "embedded"]

@@ -2,7 +2,10 @@
 
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
+
+from format.quantisers import FOR_TIMING
 
 from ..builds import Build, size_as
 from ..launch import cpp, run_once
@@ -47,7 +50,8 @@ def quantised(stage: Stage, model: str) -> None:
     def ours(path: Path, dtype: str, build: Build) -> Entrants:
         return loads("ours", path, dtype, build) | loads(plain, source, dtype, build)
 
-    for scheme in ("FP8", "packed int4", "NVFP4"):
+    installed = [scheme for scheme, (_, package) in FOR_TIMING.items() if find_spec(package)]
+    for scheme in ("FP8", "packed int4", "NVFP4", *installed):
         path = stage.folder / f"{model} in {scheme}"
         if not path.exists():
             run_once(stage.python("quantise", source, scheme, path))
