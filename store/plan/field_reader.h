@@ -2,6 +2,7 @@
 
 #include "store/format/quantised/encoding.h"
 #include "store/plan/fill.h"
+#include "store/tensor/scale.h"
 
 namespace tensord {
 
@@ -18,26 +19,30 @@ struct Tile {
 /// The stored elements that hold a tile of the field's numbers.
 Box stored_box(const Field& field, const Tile& tile);
 
-/// Unpacks tiles of a field to f32.
+/// Reads tiles of a field.
 class FieldReader {
  public:
   FieldReader(const Field& field, const ReadBox& read);
+
+  /// Reads the tile as it is stored, for row().
+  void load(const Tile& tile);
+  /// Counted from the tile's first.
+  RowCodes row(std::int64_t number) const;
 
   /// The tile's numbers, row by row. They last until the next read, and the caller may change them.
   std::span<float> read(const Tile& tile);
 
  private:
-  void make_room(std::size_t count);
-  void read_words(const Box& box);
-
   const Field& field_;
   const ReadBox& read_;
   /// What each pattern of bits stands for.
   std::vector<float> levels_;
+  /// Of the tile that was loaded last.
+  RowCodes first_row_;
+  std::int64_t top_ = 0;
+  std::uint64_t row_bytes_ = 0;
   std::vector<std::uint32_t> words_;
-  std::vector<float> storage_;
-  /// In `storage_`, from the start of a cache line, so that no vector straddles two.
-  std::span<float> numbers_;
+  std::vector<float> numbers_;
 };
 
 }  // namespace tensord

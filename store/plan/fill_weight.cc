@@ -4,14 +4,14 @@
 
 #include "store/base/fail.h"
 #include "store/base/text.h"
-#include "store/tensor/convert.h"
+#include "store/format/gather.h"
 #include "store/tensor/scale.h"
 
 namespace tensord {
 namespace {
 
-/// A tile's codes stay in the first or second cache as f32.
-constexpr std::int64_t kTileElements = 8 << 10;
+/// A tile's codes stay in the first or second cache.
+constexpr std::int64_t kTileElements = 32 << 10;
 constexpr std::int64_t kMostScales = 256 << 10;
 
 std::int64_t row_of_scales(const Encoding& encoding, std::int64_t row) {
@@ -55,24 +55,23 @@ class TileDecoder {
     if (const auto& order = order_of(encoding)) order_.emplace(*order, read);
   }
 
-  /// Writes the values to `out` or, if that is null, where they last until the next tile.
-  std::span<float> decode(const Tile& tile, float* out) {
+  /// The rows go `stride` bytes apart.
+  void decode(const Tile& tile, DType dtype, std::byte* out, std::int64_t stride) {
     if (const Tile wanted = scales_for(encoding_, tile); wanted != grid_) read_scales(wanted);
-    const std::span<float> codes = codes_.read(tile);
-    const std::span<float> values = out != nullptr ? std::span(out, codes.size()) : codes;
+    codes_.load(tile);
     const std::span<const float> order = read_order(tile);
+    const auto block = static_cast<std::size_t>(encoding_.block_columns);
+    const std::size_t skipped = tile.column % block;
     for (std::int64_t i = 0; i < tile.rows; ++i) {
       const std::int64_t row = encoding_.block_of_row ? static_cast<std::int64_t>(order[i])
                                                       : row_of_scales(encoding_, tile.row + i);
       const std::size_t at = (row - grid_.row) * grid_.columns;
-      const RowScales scales{&scale_values_[at], zeros_ ? &zero_values_[at] : nullptr,
-                             static_cast<std::size_t>(encoding_.block_columns),
-                             static_cast<std::size_t>(tile.column % encoding_.block_columns)};
-      apply_scales(&codes[i * tile.columns], tile.columns,
-                   encoding_.block_of_column ? by_column(scales, order) : scales,
-                   &values[i * tile.columns]);
+      const RowScales scales{&scale_values_[at], zeros_ ? &zero_values_[at] : nullptr, block,
+                             skipped};
+      decode_row(codes_.row(i), tile.columns,
+                 encoding_.block_of_column ? by_column(scales, order) : scales, dtype,
+                 out + i * stride);
     }
-    return values;
   }
 
  private:
@@ -81,16 +80,17 @@ class TileDecoder {
     scale_values_ = scales_.read(grid);
     if (zeros_) zero_values_ = zeros_->read(grid);
     if (encoding_.divisor) {
-      const float divisor = FieldReader(*encoding_.divisor, read_).read({0, 1, 0, 1})[0];
-      for (float& scale : scale_values_) scale /= divisor;
+      divide(scale_values_, FieldReader(*encoding_.divisor, read_).read({0, 1, 0, 1})[0]);
     }
     if (const auto& nesting = encoding_.nesting) {
       FieldReader reader(nesting->outer, read_);
       const std::span<float> outer = reader.read(in_blocks_of_columns(grid, nesting->block));
-      apply_scales(scale_values_.data(), scale_values_.size(),
-                   {outer.data(), nullptr, static_cast<std::size_t>(nesting->block),
-                    static_cast<std::size_t>(grid.column % nesting->block)},
-                   scale_values_.data());
+      nested_.resize(scale_values_.size());
+      decode_row({RowCodes::Kind::f32, std::as_bytes(scale_values_).data()}, nested_.size(),
+                 {outer.data(), nullptr, static_cast<std::size_t>(nesting->block),
+                  static_cast<std::size_t>(grid.column % nesting->block)},
+                 DType::f32, reinterpret_cast<std::byte*>(nested_.data()));
+      scale_values_ = nested_;
       for (float& scale : scale_values_) scale += nesting->offset;
     }
   }
@@ -127,6 +127,7 @@ class TileDecoder {
   Tile grid_;
   std::span<float> scale_values_;
   std::span<float> zero_values_;
+  std::vector<float> nested_;
   std::vector<float> gathered_;
 };
 
@@ -145,25 +146,22 @@ void fill_weight(const Encoding& encoding, const Box& box, DType dtype, const Re
   const std::int64_t size = info(dtype).block_bytes;
 
   TileDecoder decoder(encoding, read);
+  std::vector<std::byte> spanned;
   for (std::int64_t left = 0; left < columns.count; left += width) {
     const std::int64_t count = std::min(width, columns.count - left);
     for (std::int64_t top = 0; top < rows.count; top += height) {
       const Tile tile{rows.start + top * rows.step, std::min(height, rows.count - top),
                       columns.start + left * columns.step, (count - 1) * columns.step + 1};
       std::byte* const corner = out + (top * columns.count + left) * size;
-      if (are_floats(dtype, corner) && columns.step == 1 &&
-          (count == columns.count || tile.rows == 1)) {
-        decoder.decode(tile, reinterpret_cast<float*>(corner));
+      if (columns.step == 1) {
+        decoder.decode(tile, dtype, corner, columns.count * size);
         continue;
       }
-      const std::span<float> values = decoder.decode(tile, nullptr);
-      for (std::int64_t i = 0; columns.step > 1 && i < tile.rows * count; ++i) {
-        values[i] = values[i / count * tile.columns + i % count * columns.step];
-      }
-      const std::int64_t runs = count == columns.count ? 1 : tile.rows;
-      for (std::int64_t i = 0; i < runs; ++i) {
-        convert(DType::f32, std::as_bytes(values.subspan(i * count)).data(), dtype,
-                corner + i * columns.count * size, tile.rows / runs * count);
+      spanned.resize(tile.rows * tile.columns * size);
+      decoder.decode(tile, dtype, spanned.data(), tile.columns * size);
+      const Layout wanted({tile.columns}, {}, {{0, columns.step, count}});
+      for (std::int64_t i = 0; i < tile.rows; ++i) {
+        gather(wanted, size, &spanned[i * tile.columns * size], corner + i * columns.count * size);
       }
     }
   }

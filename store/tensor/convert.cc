@@ -14,6 +14,11 @@ Decoder decoder(DType dtype) {
   return info(dtype).kind == DTypeKind::quantised ? block_decoder(dtype) : element_decoder(dtype);
 }
 
+/// Whether elements of `dtype` at that address can be used as an array of float.
+bool are_floats(DType dtype, const std::byte* address) {
+  return dtype == DType::f32 && reinterpret_cast<std::uintptr_t>(address) % alignof(float) == 0;
+}
+
 }  // namespace
 
 bool can_convert(DType from, DType to) {

@@ -19,9 +19,4 @@ inline bool is_weight(DType dtype) {
 /// rounding to nearest even. Neither pointer needs any alignment.
 void convert(DType from, const std::byte* in, DType to, std::byte* out, std::int64_t count);
 
-/// Whether elements of `dtype` at that address can be used as an array of float.
-inline bool are_floats(DType dtype, const std::byte* address) {
-  return dtype == DType::f32 && reinterpret_cast<std::uintptr_t>(address) % alignof(float) == 0;
-}
-
 }  // namespace tensord

@@ -11,19 +11,13 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-// Below AVX2, Highway 1.0 truncates to f16 and widens its infinities and NaNs wrongly.
-#undef TENSORD_NATIVE_F16
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
-#define TENSORD_NATIVE_F16 1
-#endif
+#include "store/tensor/lanes-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tensord::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
-
-/// Calls step(tag, i) for whole vectors of floats, then for single lanes up to `count`.
+/// Calls step(d, i) for whole vectors of floats, then for single lanes up to `count`.
 template <typename Step>
 HWY_INLINE void for_each_vector(std::size_t count, const Step& step) {
   const hn::ScalableTag<float> d;
@@ -32,33 +26,6 @@ HWY_INLINE void for_each_vector(std::size_t count, const Step& step) {
   // Unrolled, this is a tenth slower from main memory.
   for (; i + lanes <= count; i += lanes) step(d, i);
   for (; i < count; ++i) step(hn::CappedTag<float, 1>(), i);
-}
-
-// Both go through a copy, which compiles to nothing, because Highway wants aligned lanes.
-template <typename D>
-HWY_INLINE auto load_bytes(D d, const std::byte* in) {
-  hn::TFromD<D> lanes[hn::MaxLanes(D())];
-  std::memcpy(lanes, in, hn::Lanes(d) * sizeof(lanes[0]));
-  return hn::LoadU(d, lanes);
-}
-
-template <typename D>
-HWY_INLINE void store_bytes(hn::Vec<D> vector, D d, std::byte* out) {
-  hn::TFromD<D> lanes[hn::MaxLanes(D())];
-  hn::StoreU(vector, d, lanes);
-  std::memcpy(out, lanes, hn::Lanes(d) * sizeof(lanes[0]));
-}
-
-/// The 16-bit patterns at `in`, one in each 32-bit lane.
-template <typename D>
-HWY_INLINE auto load_halves(D /*floats*/, const std::byte* in) {
-  return hn::PromoteTo(hn::RebindToUnsigned<D>(), load_bytes(hn::Rebind<std::uint16_t, D>(), in));
-}
-
-template <typename D, typename V>
-HWY_INLINE void store_halves(D /*floats*/, V halves, std::byte* out) {
-  const hn::Rebind<std::uint16_t, D> d16;
-  store_bytes(hn::DemoteTo(d16, hn::BitCast(hn::RebindToSigned<D>(), halves)), d16, out);
 }
 
 void decode_bf16(const std::byte* in, std::size_t count, float* out) {
@@ -88,39 +55,13 @@ void decode_f16(const std::byte* in, std::size_t count, float* out) {
 }
 
 void encode_bf16(const float* in, std::size_t count, std::byte* out) {
-  for_each_vector(count, [=](auto d, std::size_t i) HWY_ATTR {
-    const hn::RebindToUnsigned<decltype(d)> du;
-    const auto value = hn::LoadU(d, in + i);
-    const auto bits = hn::BitCast(du, value);
-    const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(du, 1));
-    const auto rounded = hn::ShiftRight<16>(hn::Add(hn::Add(bits, odd), hn::Set(du, 0x7fff)));
-    const auto is_nan = hn::RebindMask(du, hn::IsNaN(value));
-    store_halves(d, hn::IfThenElse(is_nan, hn::Set(du, 0x7fc0), rounded), out + 2 * i);
-  });
+  for_each_vector(count, [=](auto d, std::size_t i)
+                             HWY_ATTR { store_bf16(hn::LoadU(d, in + i), d, out + 2 * i); });
 }
 
 void encode_f16(const float* in, std::size_t count, std::byte* out) {
-  for_each_vector(count, [=](auto d, std::size_t i) HWY_ATTR {
-    const auto value = hn::LoadU(d, in + i);
-#ifdef TENSORD_NATIVE_F16
-    const hn::Rebind<hwy::float16_t, decltype(d)> d16;
-    store_bytes(hn::DemoteTo(d16, value), d16, out + 2 * i);
-#else
-    const hn::RebindToSigned<decltype(d)> di;
-    const auto magnitude = hn::BitCast(di, hn::Abs(value));
-    const auto odd = hn::And(hn::ShiftRight<13>(magnitude), hn::Set(di, 1));
-    const auto rebiased = hn::Add(magnitude, hn::Set(di, 0xfff - ((127 - 15) << 23)));
-    auto half = hn::Min(hn::ShiftRight<13>(hn::Add(rebiased, odd)), hn::Set(di, 0x7c00));
-    // Floats from 0.5 up are spaced as f16's subnormals are, so the addition does the rounding.
-    const auto offset = hn::Set(d, 0.5F);
-    const auto small =
-        hn::Sub(hn::BitCast(di, hn::Add(hn::Abs(value), offset)), hn::BitCast(di, offset));
-    half = hn::IfThenElse(hn::Lt(magnitude, hn::Set(di, (127 - 14) << 23)), small, half);
-    half = hn::IfThenElse(hn::Gt(magnitude, hn::Set(di, 0x7f800000)), hn::Set(di, 0x7e00), half);
-    const auto sign = hn::And(hn::ShiftRight<16>(hn::BitCast(di, value)), hn::Set(di, 0x8000));
-    store_halves(d, hn::Or(half, sign), out + 2 * i);
-#endif
-  });
+  for_each_vector(count, [=](auto d, std::size_t i)
+                             HWY_ATTR { store_f16(hn::LoadU(d, in + i), d, out + 2 * i); });
 }
 
 void encode_f32(const float* in, std::size_t count, std::byte* out) {
@@ -183,20 +124,9 @@ void decode_f8(const std::byte* in, std::size_t count, float* out) {
   });
 }
 
-/// Nearly all f8 weights are of this type, and arithmetic is several times as fast as a gather.
 void decode_e4m3(const std::byte* in, std::size_t count, float* out) {
-  for_each_vector(count, [=](auto d, std::size_t i) HWY_ATTR {
-    const hn::RebindToSigned<decltype(d)> di;
-    const auto code =
-        hn::PromoteTo(di, load_bytes(hn::Rebind<std::uint8_t, decltype(d)>(), in + i));
-    const auto magnitude = hn::And(code, hn::Set(di, 0x7f));
-    const auto normal = hn::Add(hn::ShiftLeft<20>(magnitude), hn::Set(di, (127 - 7) << 23));
-    const auto small = hn::BitCast(di, hn::Mul(hn::ConvertTo(d, magnitude), hn::Set(d, 0x1p-9F)));
-    const auto bits = hn::Or(hn::IfThenElse(hn::Lt(magnitude, hn::Set(di, 8)), small, normal),
-                             hn::ShiftLeft<24>(hn::Xor(code, magnitude)));
-    const auto is_nan = hn::Eq(magnitude, hn::Set(di, 0x7f));
-    hn::StoreU(hn::BitCast(d, hn::IfThenElse(is_nan, hn::Set(di, 0x7fc00000), bits)), d, out + i);
-  });
+  for_each_vector(
+      count, [=](auto d, std::size_t i) HWY_ATTR { hn::StoreU(load_e4m3(d, in + i), d, out + i); });
 }
 
 void decode_f4(const std::byte* in, std::size_t count, float* out) {

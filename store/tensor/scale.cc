@@ -7,106 +7,132 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "store/tensor/lanes-inl.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace tensord::HWY_NAMESPACE {
+namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
+/// The shortest usual block has 16 elements.
+using Floats = hn::CappedTag<float, 16>;
 
-/// Calls step(tag, i) for whole vectors, and then for single lanes. The shortest usual block is 16.
-template <typename Step>
-HWY_INLINE void for_each_vector(std::size_t count, const Step& step) {
-  const hn::CappedTag<float, 16> d;
-  std::size_t i = 0;
-  for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d)) step(d, i);
-  for (; i < count; ++i) step(hn::CappedTag<float, 1>(), i);
-}
-
-void scale_row(const float* codes, std::size_t count, const RowScales& row, float* out) {
-  const float* const scales = row.scales;
-  const float* const zeros = row.zeros;
-  if (row.block == 1) {
-    return for_each_vector(count, [=](auto d, std::size_t i) HWY_ATTR {
-      const auto zero = zeros != nullptr ? hn::LoadU(d, zeros + i) : hn::Zero(d);
-      hn::StoreU(hn::Mul(hn::Sub(hn::LoadU(d, codes + i), zero), hn::LoadU(d, scales + i)), d,
-                 out + i);
-    });
-  }
-  for (std::size_t g = 0, length = row.block - row.skipped; count > 0; ++g, length = row.block) {
-    length = std::min(length, count);
-    const float scale = scales[g];
-    const float zero = zeros != nullptr ? zeros[g] : 0;
-    for_each_vector(length, [=](auto d, std::size_t i) HWY_ATTR {
-      hn::StoreU(hn::Mul(hn::Sub(hn::LoadU(d, codes + i), hn::Set(d, zero)), hn::Set(d, scale)), d,
-                 out + i);
-    });
-    codes += length;
-    out += length;
-    count -= length;
-  }
-}
-
-void bits_of_words(const std::uint32_t* words, std::size_t count, int shift, int bits, float* out) {
-  const auto* signed_words = reinterpret_cast<const std::int32_t*>(words);
-  for_each_vector(count, [=](auto d, std::size_t i) HWY_ATTR {
-    const hn::RebindToSigned<decltype(d)> ints;
-    const auto shifted = hn::ShiftRightSame(hn::LoadU(ints, signed_words + i), shift);
-    hn::StoreU(hn::ConvertTo(d, hn::And(shifted, hn::Set(ints, (1 << bits) - 1))), d, out + i);
-  });
-}
-
-/// Does whole vectors of 4-bit codes where 16 levels fit in two registers. Returns the bytes done.
-std::size_t look_up_nibbles([[maybe_unused]] const std::uint8_t* in,
-                            [[maybe_unused]] std::size_t bytes,
-                            [[maybe_unused]] const float* levels, [[maybe_unused]] bool high_first,
-                            [[maybe_unused]] float* out) {
-  std::size_t i = 0;
+/// The levels of the codes from the one at place `i` in the bytes. For a whole vector, `i` is even.
+template <int kBits, typename D>
+HWY_INLINE hn::Vec<D> load_packed(D d, const RowCodes& codes, std::size_t i) {
+  constexpr std::size_t kEach = 8 / kBits;
+  const auto* in = reinterpret_cast<const std::uint8_t*>(codes.data);
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
-  const hn::ScalableTag<float> d;
-  const hn::RebindToUnsigned<decltype(d)> codes;
-  const hn::Repartition<std::uint64_t, decltype(d)> pairs;
-  const hn::Half<decltype(codes)> words;
-  const hn::Rebind<std::uint8_t, decltype(words)> packed;
-  constexpr std::uint32_t kLanes = hn::MaxLanes(decltype(d)());
-  const auto lower = hn::LoadU(d, levels);
-  const auto upper = hn::LoadU(d, levels + 16 - kLanes);
-  const auto shifts = hn::BitCast(codes, hn::Set(pairs, high_first ? 4 : std::uint64_t{4} << 32));
-  for (; i + kLanes / 2 <= bytes; i += kLanes / 2) {
-    const auto once = hn::PromoteTo(pairs, hn::PromoteTo(words, hn::LoadU(packed, in + i)));
-    const auto code = hn::Shr(hn::BitCast(codes, hn::Or(once, hn::ShiftLeft<32>(once))), shifts);
-    const auto lane = hn::IndicesFromVec(d, hn::And(code, hn::Set(codes, kLanes - 1)));
-    auto level = hn::TableLookupLanes(lower, lane);
-    if constexpr (kLanes < 16) {
-      const auto is_upper = hn::RebindMask(d, hn::TestBit(code, hn::Set(codes, 8)));
-      level = hn::IfThenElse(is_upper, hn::TableLookupLanes(upper, lane), level);
-    }
-    hn::StoreU(level, d, out + 2 * i);
+  // Here 16 levels fit in one register, or in two.
+  if constexpr (constexpr std::uint32_t kLanes = hn::MaxLanes(D()); kBits == 4 && kLanes >= 8) {
+    const hn::RebindToUnsigned<D> du;
+    const hn::Repartition<std::uint64_t, D> pairs;
+    const hn::Half<decltype(du)> words;
+    const hn::Rebind<std::uint8_t, decltype(words)> bytes;
+    const auto shifts =
+        hn::BitCast(du, hn::Set(pairs, codes.high_first ? 4 : std::uint64_t{4} << 32));
+    const auto once = hn::PromoteTo(pairs, hn::PromoteTo(words, hn::LoadU(bytes, in + i / 2)));
+    const auto code = hn::Shr(hn::BitCast(du, hn::Or(once, hn::ShiftLeft<32>(once))), shifts);
+    const auto lane = hn::IndicesFromVec(d, hn::And(code, hn::Set(du, kLanes - 1)));
+    const auto lower = hn::TableLookupLanes(hn::LoadU(d, codes.levels), lane);
+    if constexpr (kLanes == 16) return lower;
+    return hn::IfThenElse(hn::RebindMask(d, hn::TestBit(code, hn::Set(du, 8))),
+                          hn::TableLookupLanes(hn::LoadU(d, codes.levels + 8), lane), lower);
   }
 #endif
-  return i;
+  float lanes[hn::MaxLanes(D())];
+  for (std::size_t lane = 0; lane < hn::Lanes(d); ++lane, ++i) {
+    const std::size_t place = codes.high_first ? kEach - 1 - i % kEach : i % kEach;
+    lanes[lane] = codes.levels[in[i / kEach] >> kBits * place & ((1 << kBits) - 1)];
+  }
+  return hn::LoadU(d, lanes);
 }
 
-template <int kBits>
-void look_up_bits(const std::uint8_t* HWY_RESTRICT in, std::size_t bytes,
-                  const float* HWY_RESTRICT levels, bool high_first, float* HWY_RESTRICT out) {
-  constexpr int kEach = 8 / kBits;
-  std::size_t i = kBits == 4 ? look_up_nibbles(in, bytes, levels, high_first, out) : 0;
-  for (; i < bytes; ++i) {
-    for (int j = 0; j < kEach; ++j) {
-      out[i * kEach + j] =
-          levels[in[i] >> kBits * (high_first ? kEach - 1 - j : j) & ((1 << kBits) - 1)];
+template <typename D>
+HWY_INLINE hn::Vec<D> load_from_words(D d, const RowCodes& codes, std::size_t i) {
+  const hn::RebindToSigned<D> di;
+  const auto shifted = hn::ShiftRightSame(load_bytes(di, codes.data + 4 * i), codes.shift);
+  return hn::ConvertTo(d, hn::And(shifted, hn::Set(di, (1 << codes.bits) - 1)));
+}
+
+/// Each value goes from its code to its place in one pass, in registers. The arguments are copies,
+/// so that the compiler knows that no store changes them.
+template <DType kDType, typename Load>
+HWY_NOINLINE void scale_row(const RowCodes codes, std::size_t count, const RowScales row,
+                            std::byte* out, const Load load) {
+  const auto put = [&](auto d, std::size_t i, auto zero, auto scale) HWY_ATTR {
+    const auto value = hn::Mul(hn::Sub(load(d, codes, codes.skipped + i), zero), scale);
+    if constexpr (kDType == DType::f32) store_bytes(value, d, out + 4 * i);
+    if constexpr (kDType == DType::f16) store_f16(value, d, out + 2 * i);
+    if constexpr (kDType == DType::bf16) store_bf16(value, d, out + 2 * i);
+  };
+  const Floats whole;
+  const std::size_t lanes = hn::Lanes(whole);
+  // Vectors start on a byte's boundary, and the last overlaps the one before it.
+  const auto cover = [&](std::size_t i, std::size_t end, const auto& step) HWY_ATTR {
+    if ((codes.skipped + i) % 2 != 0) step(hn::CappedTag<float, 1>(), i++);
+    if (const std::size_t even = end - (end - i) % 2; lanes > 1 && even - i >= lanes) {
+      for (; i < even; i += lanes) step(whole, std::min(i, even - lanes));
+      i = even;
     }
+    for (; i < end; ++i) step(hn::CappedTag<float, 1>(), i);
+  };
+  if (row.block == 1) {
+    return cover(0, count, [&](auto d, std::size_t i) HWY_ATTR {
+      put(d, i, row.zeros != nullptr ? hn::LoadU(d, row.zeros + i) : hn::Zero(d),
+          hn::LoadU(d, row.scales + i));
+    });
+  }
+  std::size_t done = 0;
+  std::size_t block = 0;
+  const auto step = [&](auto d, std::size_t i) HWY_ATTR {
+    put(d, i, hn::Set(d, row.zeros != nullptr ? row.zeros[block] : 0),
+        hn::Set(d, row.scales[block]));
+  };
+  for (std::size_t length = row.block - row.skipped; done < count; ++block, length = row.block) {
+    // A block can be as short as one vector, so whole ones get a loop with nothing else in it.
+    if (length == row.block && length % lanes == 0 && (codes.skipped + done) % 2 == 0) {
+      for (; count - done > length; ++block) {
+        for (const std::size_t end = done + length; done < end; done += lanes) step(whole, done);
+      }
+    }
+    length = std::min(length, count - done);
+    cover(done, done + length, step);
+    done += length;
   }
 }
 
-void look_up_codes(std::span<const std::byte> packed, std::span<const float> levels,
-                   bool high_first, float* out) {
-  const auto* in = reinterpret_cast<const std::uint8_t*>(packed.data());
-  if (levels.size() == 4) look_up_bits<2>(in, packed.size(), levels.data(), false, out);
-  if (levels.size() == 16) look_up_bits<4>(in, packed.size(), levels.data(), high_first, out);
-  if (levels.size() == 256) look_up_bits<8>(in, packed.size(), levels.data(), false, out);
+}  // namespace
+
+void decode_codes(const RowCodes& codes, std::size_t count, const RowScales& row, DType dtype,
+                  std::byte* out) {
+  const auto with = [&](auto load) HWY_ATTR {
+    if (dtype == DType::f32) scale_row<DType::f32>(codes, count, row, out, load);
+    if (dtype == DType::f16) scale_row<DType::f16>(codes, count, row, out, load);
+    if (dtype == DType::bf16) scale_row<DType::bf16>(codes, count, row, out, load);
+  };
+  using In = const RowCodes&;
+  using enum RowCodes::Kind;
+  if (codes.kind == f32)
+    return with([](auto d, In in, std::size_t i)
+                    HWY_ATTR { return load_bytes(d, in.data + 4 * i); });
+  if (codes.kind == e4m3)
+    return with([](auto d, In in, std::size_t i) HWY_ATTR { return load_e4m3(d, in.data + i); });
+  if (codes.kind == in_words)
+    return with([](auto d, In in, std::size_t i) HWY_ATTR { return load_from_words(d, in, i); });
+  if (codes.bits == 2)
+    return with([](auto d, In in, std::size_t i) HWY_ATTR { return load_packed<2>(d, in, i); });
+  if (codes.bits == 4)
+    return with([](auto d, In in, std::size_t i) HWY_ATTR { return load_packed<4>(d, in, i); });
+  with([](auto d, In in, std::size_t i) HWY_ATTR { return load_packed<8>(d, in, i); });
 }
 
-/// Interleaves the nibbles of each word's halves. The compiler vectorises it.
+// The compiler vectorises these two.
+
+void divide_all(std::span<float> values, float divisor) {
+  for (float& value : values) value /= divisor;
+}
+
+/// Interleaves the nibbles of each word's halves.
 void order_nibbles(std::span<std::uint32_t> words) {
   for (std::uint32_t& word : words) {
     const std::uint32_t bytes = (word ^ word >> 8) & 0x0000ff00;
@@ -122,26 +148,21 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace tensord {
 
-HWY_EXPORT(scale_row);
-HWY_EXPORT(bits_of_words);
-HWY_EXPORT(look_up_codes);
+HWY_EXPORT(decode_codes);
+HWY_EXPORT(divide_all);
 HWY_EXPORT(order_nibbles);
 
-void look_up(std::span<const std::byte> packed, std::span<const float> levels, bool high_first,
-             float* out) {
-  HWY_DYNAMIC_DISPATCH(look_up_codes)(packed, levels, high_first, out);
+void decode_row(const RowCodes& codes, std::size_t count, const RowScales& scales, DType dtype,
+                std::byte* out) {
+  HWY_DYNAMIC_DISPATCH(decode_codes)(codes, count, scales, dtype, out);
+}
+
+void divide(std::span<float> values, float divisor) {
+  HWY_DYNAMIC_DISPATCH(divide_all)(values, divisor);
 }
 
 void put_nibbles_in_order(std::span<std::uint32_t> words) {
   HWY_DYNAMIC_DISPATCH(order_nibbles)(words);
-}
-
-void apply_scales(const float* codes, std::size_t count, const RowScales& row, float* out) {
-  HWY_DYNAMIC_DISPATCH(scale_row)(codes, count, row, out);
-}
-
-void take_bits(const std::uint32_t* words, std::size_t count, int shift, int bits, float* out) {
-  HWY_DYNAMIC_DISPATCH(bits_of_words)(words, count, shift, bits, out);
 }
 
 }  // namespace tensord

@@ -5,7 +5,31 @@
 #include <cstdint>
 #include <span>
 
+#include "tensord/dtype.h"
+
 namespace tensord {
+
+/// Consecutive codes of a row, as they are stored.
+struct RowCodes {
+  enum class Kind : std::uint8_t {
+    f32,
+    e4m3,
+    /// Each byte has codes of 2, 4 or 8 `bits`, which stand for `levels`.
+    packed,
+    /// Each 32-bit word has one code, in the `bits` bits from `shift`.
+    in_words,
+  };
+
+  Kind kind;
+  const std::byte* data;
+  /// How many codes in `data` come before the first.
+  std::size_t skipped = 0;
+  int bits = 0;
+  int shift = 0;
+  const float* levels = nullptr;
+  /// Only codes of 4 bits can be.
+  bool high_first = false;
+};
 
 /// The scales and zeros of consecutive blocks of a row.
 struct RowScales {
@@ -17,16 +41,14 @@ struct RowScales {
   std::size_t skipped;
 };
 
-/// Writes (code - zero) * scale for each of `count` codes. `out` may be `codes`.
-void apply_scales(const float* codes, std::size_t count, const RowScales& row, float* out);
+inline constexpr float kUnitScale = 1;
+inline constexpr RowScales kUnscaled{&kUnitScale, nullptr, SIZE_MAX, 0};
 
-/// out[i] is the number in the `bits` bits of words[i] that start at bit `shift`.
-void take_bits(const std::uint32_t* words, std::size_t count, int shift, int bits, float* out);
+/// Writes (code - zero) * scale for each of `count` codes, as f32, f16 or bf16. `count` is not 0.
+void decode_row(const RowCodes& codes, std::size_t count, const RowScales& scales, DType dtype,
+                std::byte* out);
 
-/// Writes the level that each code in `packed` stands for. There are 4, 16 or 256 `levels`, and so
-/// 2, 4 or 8 bits in a code. Only codes of 4 bits can be `high_first`.
-void look_up(std::span<const std::byte> packed, std::span<const float> levels, bool high_first,
-             float* out);
+void divide(std::span<float> values, float divisor);
 
 /// For words whose nibbles have the numbers 0, 2, 4, 6, 1, 3, 5 and 7.
 void put_nibbles_in_order(std::span<std::uint32_t> words);

@@ -147,7 +147,7 @@ TEST_CASE("the 8-bit and 4-bit floats widen to their published values") {
   });
 }
 
-TEST_CASE("every packed code gives its level") {
+TEST_CASE("every packed code gives its level, less its zero and times its scale") {
   std::vector<std::uint8_t> bytes(256 + 5);
   std::iota(bytes.begin(), bytes.end(), 0);
   for (const auto& kind : {std::pair(2, false), {4, false}, {4, true}, {8, false}}) {
@@ -159,10 +159,30 @@ TEST_CASE("every packed code gives its level") {
       for (int at = 0; at < 8; at += bits)
         wanted.push_back(levels[(byte >> (kind.second ? 4 - at : at)) % levels.size()]);
     }
+    // Blocks of 41 start at odd places and at even ones.
+    std::vector<float> scales(wanted.size() / 41 + 2);
+    std::iota(scales.begin(), scales.end(), 0.3F);
+    const RowCodes codes{RowCodes::Kind::packed,
+                         std::as_bytes(std::span(bytes)).data(),
+                         1,
+                         bits,
+                         0,
+                         levels.data(),
+                         kind.second};
+    wanted.erase(wanted.begin());
+    for (std::size_t i = 0; i < wanted.size(); ++i)
+      wanted[i] = (wanted[i] - scales[(i + 7) / 41]) * scales[(i + 7) / 41];
     on_every_target([&] {
-      std::vector<float> got(wanted.size());
-      look_up(std::as_bytes(std::span(bytes)), levels, kind.second, got.data());
-      CHECK((got == wanted));
+      const auto decoded = [&]<typename T>(DType dtype, T /*type*/) {
+        std::vector<T> got(wanted.size());
+        decode_row(codes, got.size(), {scales.data(), scales.data(), 41, 7}, dtype,
+                   reinterpret_cast<std::byte*>(got.data()));
+        return got;
+      };
+      CHECK((decoded(DType::f32, 0.0F) == wanted));
+      for (const DType half : {DType::f16, DType::bf16}) {
+        CHECK((decoded(half, std::uint16_t{}) == cast<std::uint16_t>(DType::f32, wanted, half)));
+      }
     });
   }
 }
