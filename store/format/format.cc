@@ -43,11 +43,12 @@ const Format& format_of(const Input& input) {
     fail(ErrorCode::bad_checkpoint,
          "it is one rank's part of a distributed checkpoint. Open the folder that holds it.");
   }
-  const Format* format = recognise(input.bytes);
-  if (format == nullptr) refuse_foreign(input);
   // Only its name tells a pipeline's index from any model's config.
   static constexpr Format kPipeline{"diffusers", nullptr, read_pipeline};
-  return format->read == read_shard_index && is_pipeline_index(input.name) ? kPipeline : *format;
+  if (is_pipeline_index(input.name)) return kPipeline;
+  const Format* format = recognise(input.bytes);
+  if (format == nullptr) refuse_foreign(input);
+  return *format;
 }
 
 Contents read_as(const Format& format, const Input& input, Siblings& siblings) {
@@ -92,7 +93,7 @@ Contents read_model(const Input& input, Siblings& siblings) {
 
 Contents read_shard(const Input& input, Siblings& siblings) {
   const Format* format = recognise(input.bytes);
-  if (format != nullptr && format->read == read_shard_index) {
+  if (is_pipeline_index(input.name) || (format != nullptr && format->read == read_shard_index)) {
     fail(ErrorCode::bad_checkpoint, "{}: it is a JSON file, not a shard", printable(input.name));
   }
   return read_member(input, siblings);

@@ -55,10 +55,12 @@ class Subfolder final : public Siblings {
 
 /// A component is a list that starts with its library and its class. Null ones are switched off.
 bool is_component(json::value value) {
-  if (value.type() != json::json_type::array) return false;
+  // This also passes over Infinity and NaN, which Python writes and JSON lacks.
+  json::array items;
+  if (value.get_array().get(items) != simdjson::SUCCESS) return false;
   int words = 0;
-  for (json::value item : value.get_array()) {
-    if (item.type() != json::json_type::string || ++words == 2) break;
+  for (json::value item : items) {
+    if (item.get_string().error() != simdjson::SUCCESS || ++words == 2) break;
   }
   return words == 2;
 }

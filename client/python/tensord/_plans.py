@@ -261,7 +261,7 @@ def copy(plan: Plan, dtype: torch.dtype, memory_format: Any = None) -> Plan | No
 
 
 def moved(plan: Plan, device: torch.device, dtype: torch.dtype) -> Plan | None:
-    return copy(dataclasses.replace(plan, device=device), dtype)
+    return copy(plan if device == plan.device else dataclasses.replace(plan, device=device), dtype)
 
 
 def _clone(plan: Plan, *, memory_format: Any = None) -> Plan | None:

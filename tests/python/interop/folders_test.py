@@ -76,6 +76,8 @@ def test_a_pipeline_has_what_diffusers_loads(daemon, root, variant):
 
 def test_a_pipeline_follows_its_components_folders(daemon, root):
     DDPMPipeline(denoiser(), DDPMScheduler()).save_pretrained(root, safe_serialization=False)
+    index = json.loads((root / "model_index.json").read_text())
+    (root / "model_index.json").write_text(json.dumps({"most": float("inf"), **index}))
     first = daemon.client.open(root)
     assert first.format == "diffusers"
     _, stored, decode = fp8(torch.randn(48, 48), block=(24, 24))
