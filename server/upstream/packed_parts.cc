@@ -41,17 +41,38 @@ std::optional<Box> within(Box inner, const Box& outer) {
   return inner;
 }
 
+/// Widens `outer` until `inner` lies in it. Neither has steps.
+void enclose(Box& outer, const Box& inner) {
+  for (std::size_t dim = 0; dim < outer.size(); ++dim) {
+    Run& run = outer[dim];
+    const std::int64_t end = std::max(run.start + run.count, inner[dim].start + inner[dim].count);
+    run.start = std::min(run.start, inner[dim].start);
+    run.count = end - run.start;
+  }
+}
+
+/// What a part reads or, if that is too many boxes, one box around them in each stored tensor.
+std::vector<std::pair<const Entry*, Box>> boxes_to_fetch(const Part& part) {
+  std::vector<std::pair<const Entry*, Box>> exact;
+  std::map<const Entry*, Box> around;
+  for_each_read(part, [&](const Entry& entry, const Box& box) {
+    if (exact.size() <= kMaxReads) exact.emplace_back(&entry, box);
+    enclose(around.try_emplace(&entry, box).first->second, box);
+  });
+  if (exact.size() <= kMaxReads) return exact;
+  return {around.begin(), around.end()};
+}
+
 }  // namespace
 
 bool PackedParts::add(const Part& part) {
   if (part.count == 0 || !is_decodable(*part.plan)) return false;
   Reads reads;
   std::uint64_t bytes = 0;
-  for_each_read(part, [&](const Entry& entry, const Box& box) {
-    if (reads.size() > kMaxReads) return;
-    reads.emplace(&entry, Read{box, bytes_ + bytes});
-    bytes += byte_size(entry.dtype, element_count(box));
-  });
+  for (const auto& [entry, box] : boxes_to_fetch(part)) {
+    reads.emplace(entry, Read{box, bytes_ + bytes});
+    bytes += byte_size(entry->dtype, element_count(box));
+  }
   if (reads.size() > kMaxReads || bytes >= byte_size(part.plan->dtype, part.count)) return false;
   parts_.emplace_back(part, std::move(reads));
   bytes_ += bytes;

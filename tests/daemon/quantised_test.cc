@@ -134,6 +134,18 @@ TEST_CASE_FIXTURE(Models, "an origin sends a node no more than the stored bytes"
     const Tensor weight = relayed.get(kWeight, {.dtype = DType::f32});
     CHECK(sent() - before <= stored);
     CHECK(stored < weight.bytes().size());
+
+    // More pieces than one request names.
+    std::vector<Derived> rows;
+    for (std::int64_t i = 0; i < 100; ++i) {
+      const std::int64_t row = i * 7 % weight.shape()[0];
+      rows.push_back(Derived(kWeight).slice({Range{row, row + 1}}));
+    }
+    const Derived scattered = Derived::concat(rows, 0).cast(DType::f32);
+    const std::uint64_t between = sent();
+    const Tensor gathered = relayed.get(scattered);
+    CHECK(sent() - between <= stored);
+    CHECK((values_of(gathered) == values_of(model.get(scattered))));
   }
 }
 
