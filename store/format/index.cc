@@ -76,12 +76,13 @@ void Contents::append(Contents other) {
 }
 
 void Contents::nest_in(const std::string& name) {
+  const std::string prefix = name + ".";
   const auto nest_keys = [&](auto& map) {
-    for (auto& [key, value] : std::exchange(map, {})) map[name + "." + key] = std::move(value);
+    for (auto& [key, value] : std::exchange(map, {})) map[prefix + key] = std::move(value);
   };
   const bool is_alone = entries.size() + skipped.size() == 1;
   const auto nest = [&](std::string& inner) {
-    inner = is_alone && inner == kBareTensorName ? name : name + "." + inner;
+    inner = is_alone && inner == kBareTensorName ? name : prefix + inner;
   };
   for (Entry& entry : entries) nest(entry.name);
   for (SkippedEntry& entry : skipped) nest(entry.name);

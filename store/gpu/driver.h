@@ -23,8 +23,8 @@ namespace cuda {
 using Result = int;
 using Address = std::uint64_t;
 using Handle = std::uint64_t;
-using Context = struct ContextState*;
-using Stream = struct StreamState*;
+using Context = struct OpaqueContext*;
+using Stream = struct OpaqueStream*;
 using Uuid = std::array<std::uint8_t, 16>;
 
 inline constexpr Result kSuccess = 0;

@@ -29,7 +29,7 @@ class Uploader {
   struct Buffer {
     std::shared_ptr<void> memory;
     /// It has only the copy from this buffer.
-    std::shared_ptr<cuda::StreamState> stream;
+    std::shared_ptr<cuda::OpaqueStream> stream;
   };
 
   Buffer make_buffer() const;

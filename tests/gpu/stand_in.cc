@@ -27,19 +27,19 @@ struct Copy {
   bool is_from_host;
 };
 
-struct StreamState {
+struct OpaqueStream {
   Context context;
   std::vector<Copy> waiting{};
 };
 
 /// There is one for each device.
-struct ContextState {
+struct OpaqueContext {
   std::uint32_t tag = 0;
   std::size_t capacity = 0;
   bool is_retained = false;
   /// An error that no later call recovers from.
   Result fault = kSuccess;
-  StreamState default_stream{this};
+  OpaqueStream default_stream{this};
   std::vector<Stream> streams{&default_stream};
 };
 
@@ -76,7 +76,7 @@ struct Mapped {
 struct State {
   std::recursive_mutex mutex;
   pid_t process = 0;
-  std::deque<ContextState> devices;
+  std::deque<OpaqueContext> devices;
   Handle last_handle = 0;
   std::map<Handle, Allocation> allocations;
   std::map<Address, std::size_t> reserved;
@@ -154,8 +154,8 @@ Result drain(Stream stream) {
 }
 
 void require_unused(Address start, std::size_t size) {
-  for (const ContextState& device : state.devices) {
-    for (const StreamState* stream : device.streams) {
+  for (const OpaqueContext& device : state.devices) {
+    for (const OpaqueStream* stream : device.streams) {
       for (const Copy& copy : stream->waiting) {
         require(copy.to - start >= size && copy.from - start >= size,
                 "memory was freed while a copy was using it");
@@ -171,7 +171,7 @@ Result enqueue(const Copy& copy, Stream stream) {
   return kSuccess;
 }
 
-std::size_t free_on(const ContextState& device) {
+std::size_t free_on(const OpaqueContext& device) {
   std::map<std::string, std::size_t> sizes;  // By file, in case the list moves while it is read.
   std::ifstream locks("/proc/locks");
   for (std::string line; std::getline(locks, line);) {
@@ -187,7 +187,7 @@ std::size_t free_on(const ContextState& device) {
   return free;
 }
 
-std::string name_for(const ContextState& device) {
+std::string name_for(const OpaqueContext& device) {
   return "stand-in-" + std::to_string(device.tag);
 }
 
@@ -241,7 +241,7 @@ Result cuInit(unsigned flags) {
   std::istringstream devices(listed != nullptr ? listed : "");
   for (std::string name, size;
        std::getline(devices, name, ':') && std::getline(devices, size, ',');) {
-    ContextState& device = state.devices.emplace_back();
+    OpaqueContext& device = state.devices.emplace_back();
     device.tag = std::hash<std::string>()(name) % (1 << 30) + 1;
     device.capacity = std::stoull(size) << 20;
   }
@@ -305,7 +305,7 @@ Result cuCtxSynchronize() {
 
 Result cuStreamCreate(Stream* stream, unsigned /*flags*/) {
   return in_context([&] {
-    current()->streams.push_back(*stream = new StreamState{current()});
+    current()->streams.push_back(*stream = new OpaqueStream{current()});
     return kSuccess;
   });
 }
@@ -319,7 +319,7 @@ Result cuStreamSynchronize(Stream stream) {
 Result cuStreamDestroy_v2(Stream stream) {
   return in_context([&] {
     if (std::erase(current()->streams, stream) == 0) return kInvalidHandle;
-    return drain(std::unique_ptr<StreamState>(stream).get());
+    return drain(std::unique_ptr<OpaqueStream>(stream).get());
   });
 }
 
@@ -428,7 +428,7 @@ Result cuMemImportFromShareableHandle(Handle* handle, void* shared, int type) {
             0) {
       return kInvalidValue;
     }
-    for (ContextState& device : state.devices) {
+    for (OpaqueContext& device : state.devices) {
       if (name.data() != "/memfd:" + name_for(device) + " (deleted)") continue;
       state.allocations[*handle = ++state.last_handle] = {fcntl(file, F_DUPFD_CLOEXEC, 0),
                                                           static_cast<std::size_t>(status.st_size),

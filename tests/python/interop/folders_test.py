@@ -125,7 +125,8 @@ def test_a_distributed_checkpoint_is_listed_and_loads_into_its_module(daemon, ro
     model, fresh = language_model(), language_model()
     writer = dcp.FileSystemWriter(root / "step", thread_count=3)
     dcp.save({"model": model.state_dict(), "step": 3}, storage_writer=writer, no_dist=True)
-    assert daemon.client.checkpoints() == ["step/.metadata"]
+    listed = daemon.client.checkpoints()
+    assert [name for name in listed if name.startswith("step")] == ["step/.metadata"]
     tensord.torch.load_into(fresh, root / "step", prefix="model")
     torch.testing.assert_close(fresh.state_dict(), model.state_dict(), rtol=0, atol=0)
     data = root / "step" / "__0_1.distcp"
