@@ -75,6 +75,7 @@ std::vector<Place> share_on_gpu(const std::shared_ptr<const Snapshot>& snapshot,
     }
     return places;
   } catch (const GpuError&) {
+    // The placements are let go by now, so the shared copy too can give way to the private one.
     cache.make_way(*home.gpu, bytes);
     throw;
   }
